@@ -1,0 +1,98 @@
+"""Finds the files of a source."""
+
+import glob
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from sft_core.errors import SftError, TransientError
+from sft_core.recipe import Source
+from sft_core.store import remote
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt)(\.(gz|zstd?))?$", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    r"(^|/)([._][^/]*(/|$)|(dataset_infos?|dataset_dict|state)\.json$|(readme|license)\b[^/]*$)", re.I
+)
+_SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev|test|eval"}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    """The path as the user would write it. Origins start with it."""
+    url: str
+    size: int
+    stamp: str
+    partner: "InputFile | None" = None
+    """The target side of two aligned text files."""
+
+    def check_unchanged(self) -> None:
+        try:
+            unchanged = remote.current_stamp(self.url) == self.stamp
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise TransientError(f"{self.name} changed while it was being read. Run this again once it is complete.")
+        if self.partner:
+            self.partner.check_unchanged()
+
+
+def find_files(source: Source, out: str | None = None) -> tuple[list[InputFile], list[str]]:
+    """A source's files in name order, and warnings about those passed over. The dataset at `out` is never input."""
+    files, is_folder = _list(source.path)
+    if source.trg_path:
+        partners, _ = _list(source.trg_path)
+        if len(files) != 1 or len(partners) != 1:
+            raise SftError(f"With trg_path, {source.path} and {source.trg_path} must be one file each. Add sources.")
+        return [InputFile(files[0].name, files[0].url, files[0].size, files[0].stamp, partners[0])], []
+    if out and (is_folder or len(files) > 1):
+        ours = re.escape(remote.absolute(out)) + "/(latest.json$|(cache|leases|manifests|rejects|shards|tokenizers)/)"
+        files = [file for file in files if not re.match(ours, file.url)]
+    if not is_folder:
+        return files, []
+    inside = len(source.path.rstrip("/")) + 1
+    found = [file for file in files if not _BOOKKEEPING.search(file.name[inside:])]
+    data = [file for file in found if source.format or _DATA_FILE.search(file.name)]
+    if source.path.startswith("hf://"):  # Reading all of a Hub dataset would train on its test split.
+        words = re.compile(rf"(^|[-_./])({_SPLIT_WORDS[source.split or 'train']})([-_./0-9]|$)")
+        data = [file for file in data if words.search(file.name[inside:])] or data
+    if not data:
+        raise SftError(f"{source.path} holds no data files. Name a file, or a glob such as {source.path}/*.")
+    left = sorted({file.name for file in found} - {file.name for file in data})
+    return data, [f"passed over {len(left)} file(s), such as {left[0]}. Use a glob to choose them."] if left else []
+
+
+def _list(pattern: str) -> tuple[list[InputFile], bool]:
+    """A name that exists is taken as it is, even if it holds brackets."""
+
+    def find(filesystem: Any, path: str) -> tuple[list[InputFile], bool]:
+        filesystem.invalidate_cache()
+        try:
+            info = filesystem.info(path)
+        except FileNotFoundError:
+            if not glob.has_magic(pattern):
+                raise
+            info = None
+        if info is None:
+            fixed = re.sub(r"[^/]*[*?\[].*", "", pattern)
+            base = remote.locate(fixed or ".")[1].rstrip("/") + "/"
+            found = filesystem.glob(glob.escape(base) + pattern[len(fixed) :], detail=True)
+        elif info["type"] == "directory":
+            fixed, base, found = pattern.rstrip("/") + "/", path + "/", filesystem.find(path, detail=True)
+        else:
+            return [InputFile(pattern, remote.absolute(pattern), info["size"], remote.stamp(info))], False
+        files = []
+        for name, entry in sorted(found.items()):
+            entry = filesystem.info(name) if entry.get("islink") else entry
+            if entry["type"] == "file" and not name.endswith("/"):
+                shown = fixed + name.removeprefix(base)
+                files.append(InputFile(shown, remote.absolute(shown), entry["size"], remote.stamp(entry)))
+        if not files and info is None:
+            raise FileNotFoundError(pattern)
+        return files, info is not None
+
+    try:
+        return remote.attempt(pattern, find)
+    except FileNotFoundError:
+        where = f" (from here, {remote.absolute(pattern)})" if remote.absolute(pattern) != pattern.rstrip("/") else ""
+        raise SftError(f"No file matches {pattern}{where}. Check the path.") from None

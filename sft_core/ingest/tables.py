@@ -1,0 +1,121 @@
+"""Streams CSV and TSV. Every cell stays the text that it is, and a broken row never swallows the next."""
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import IO, NamedTuple
+
+from sft_core.errors import RecordError, SftError
+from sft_core.ingest.json_readers import skip_line
+from sft_core.ingest.values import MAX_RECORD_BYTES, Item, too_large
+from sft_core.records import Ledger
+
+_DELIMITERS = ",\t;|"
+_LINES_ABOVE_HEADER = 30
+
+
+class Header(NamedTuple):
+    names: list[str]
+    line: int
+    delimiter: str
+    recognised: bool
+    padded: bool
+    """A space follows each delimiter."""
+    quoted: bool
+
+
+def find_header(head: str, delimiter: str | None, is_header: Callable[[Iterable[str]], bool]) -> Header | None:
+    """The first line whose cells make a known schema. Failing that, the first of the widest near the top."""
+    candidates = []
+    for number, line in enumerate(islice(io.StringIO(head, newline=None), _LINES_ABOVE_HEADER), 1):
+        for mark in delimiter or _DELIMITERS:
+            names = [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
+            if any(names) and not re.fullmatch(r"sep=.\s*", line):
+                padded = mark in line and line.count(mark + " ") == line.rstrip().rstrip(mark).count(mark)
+                candidates.append(Header(names, number, mark, is_header(names), padded, line.startswith('"')))
+    if recognised := [header for header in candidates if header.recognised]:
+        return max(recognised, key=lambda header: (-header.line, len(header.names)))
+    tidy = [header for header in candidates if sum(map(bool, header.names)) > 1] or candidates
+    return max(tidy, key=lambda header: (-header.line, len(header.names)), default=None)
+
+
+def read_table(stream: IO[str], header: Header, name: str, ledger: Ledger) -> Iterator[Item]:
+    csv.field_size_limit(MAX_RECORD_BYTES)
+    names = [column for column in header.names if column]
+    if twice := [column for column in names if names.count(column) > 1]:
+        raise SftError(f'{name}:{header.line}: two columns are called "{twice[0]}". Rename one.')
+    lines = _Lines(stream)
+    above = [line for line in islice(lines, header.line - 1) if line.strip(_DELIMITERS + " \r\n")]
+    if above:
+        ledger.warn(f"skipped {len(above)} line(s) above the header of {name}.")
+    next(lines)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    width = max(index for index, column in enumerate(header.names, 1) if column)
+    while True:
+        number = lines.begin_row()
+        try:
+            cells = next(reader, None)
+            if cells is None:
+                return
+        except csv.Error:
+            cells = []
+        except RecordError as error:
+            lines.retry_after_first()
+            yield number, error, 0
+            continue
+        first = lines.row[0].rstrip("\r\n")
+        if not first.strip(header.delimiter + " \t") or first == "```":
+            continue
+        fits = len(cells) >= width and not any(cells[len(header.names) :])
+        if header.delimiter == "\t" and not header.quoted and not header.padded:
+            # Many TSV files have no quoting. Quotes that a writer would not have needed are text.
+            literal = first.split("\t")
+            if len(literal) == len(header.names) and not (fits and (len(lines.row) > 1 or '""' in first)):
+                cells, fits = literal, True
+                lines.retry_after_first()
+        if fits:
+            yield number, {key: cell for key, cell in zip(header.names, cells, strict=False) if key}, lines.size
+            continue
+        problem = f"has {len(cells)} fields, and the header has {len(header.names)}" if cells else "has a stray quote"
+        if not cells:
+            lines.retry_after_first()
+        remedy = f'Put fields that hold {header.delimiter!r} in quotes, and write a quote inside them as "".'
+        yield number, RecordError("invalid_row", f"the row {problem}: {first[:80]!r}. {remedy}"), 0
+
+
+class _Lines:
+    """The lines of a stream, with a memory of those in the current row."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._again, self._number = stream, deque[str](), 0
+        self.row: list[str] = []
+        self.size = 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._again.popleft() if self._again else self._stream.readline(MAX_RECORD_BYTES + 1)
+        if not line:
+            raise StopIteration
+        if len(line) > MAX_RECORD_BYTES and not line.endswith("\n"):
+            skip_line(self._stream)
+            line += "\n"
+        self._number += 1
+        self.row.append(line)
+        self.size += len(line)
+        if self.size > MAX_RECORD_BYTES:
+            raise too_large()
+        return line
+
+    def begin_row(self) -> int:
+        self.row, self.size = [], 0
+        return self._number + 1
+
+    def retry_after_first(self) -> None:
+        self._again.extendleft(reversed(self.row[1:]))
+        self._number -= len(self.row) - 1
+        del self.row[1:]

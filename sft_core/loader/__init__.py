@@ -1,0 +1,1 @@
+"""The streaming loader. `order`, `packing` and `cache` need no torch."""

@@ -1,0 +1,1 @@
+"""The stored dataset: storage, shards, the manifest and their upkeep."""

@@ -1,0 +1,178 @@
+"""File systems behind URLs. All I/O passes through `attempt`, which retries passing faults and explains the rest."""
+
+import errno
+import io
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import fsspec
+import tenacity
+import xxhash
+
+from sft_core.errors import SftError, TransientError, first_line
+
+T = TypeVar("T")
+OnRead = Callable[[int, int], None]
+"""Is told where each read starts and ends."""
+ATTEMPTS = 5
+READ_BYTES = 4 << 20
+_LOCAL = fsspec.filesystem("file")
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url or url.startswith("file://")
+
+
+def absolute(url: str) -> str:
+    return os.path.abspath(os.path.expanduser(url.removeprefix("file://"))) if is_local(url) else url.rstrip("/")
+
+
+def locate(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path inside it."""
+    if is_local(url):
+        return _LOCAL, absolute(url)
+    scheme, _, path = url.partition("://")
+    if scheme not in ("s3", "hf"):
+        raise SftError(f"{scheme}:// URLs are not supported. Use a local path, s3://… or, to read, hf://datasets/…")
+    environment = tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "HF_"))))
+    return _connect(scheme, os.getpid(), environment), path.rstrip("/")
+
+
+@cache
+def _connect(scheme: str, pid: int, environment: object) -> Any:
+    """One client for each process, since a forked one is unusable, and for each set of credentials."""
+    if scheme == "hf":
+        from huggingface_hub import HfFileSystem
+
+        return HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), skip_instance_cache=True)
+    import s3fs
+
+    # Retries are left to `attempt`: nested inside it, those of s3fs and botocore would take minutes to give up.
+    config = {"retries": {"total_max_attempts": 1}, "connect_timeout": 10, "read_timeout": 60}
+    client = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=config)
+    client.retries = 2
+    return client
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(TransientError),
+    stop=tenacity.stop_after_attempt(ATTEMPTS),
+    wait=tenacity.wait_exponential_jitter(0.2, max=5, jitter=0.2),
+    reraise=True,
+)
+def attempt(url: str, action: Callable[[Any, str], T]) -> T:
+    """Run `action(filesystem, path)`. A missing file stays a FileNotFoundError, which callers give a meaning."""
+    try:
+        return action(*locate(url))
+    except SftError:
+        raise
+    except Exception as error:
+        explained = _explain_local(url, error) if is_local(url) else _explain_remote(url, error)
+        if explained is None:
+            raise
+        raise explained from error
+
+
+def _explain_local(url: str, error: Exception) -> SftError | None:
+    if not isinstance(error, OSError) or isinstance(error, FileNotFoundError):
+        return None
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return SftError(f"The disk is full, at {url}. Free some space and run this again: finished work is kept.")
+    return SftError(f"Cannot use {url}: {error.strerror or error}. Check the path and its permissions.")
+
+
+def _explain_remote(url: str, error: Exception) -> SftError | None:
+    cause = first_line(error)
+    response = getattr(error.__cause__ or error, "response", None)
+    if isinstance(response, dict):
+        status, code = response["ResponseMetadata"].get("HTTPStatusCode", 500), response["Error"].get("Code", "")
+    else:
+        status, code = getattr(response, "status_code", 500), type(error).__name__
+    if code in ("NoSuchBucket", "InvalidBucketName", "ParamValidationError"):
+        return SftError(f"The bucket of {url} does not exist. Create it, or check its name and AWS_ENDPOINT_URL.")
+    if isinstance(error, FileNotFoundError):
+        return None
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in code or "Profile" in code:
+        keys = "HF_TOKEN" if url.startswith("hf") else "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+        return SftError(f"No access to {url}: {cause}. Check the credentials in {keys}.")
+    if status == 507:
+        return SftError(f"The storage behind {url} is full. Free some space and run this again.")
+    endpoint = "HF_ENDPOINT" if url.startswith("hf") else "AWS_ENDPOINT_URL"
+    if (400 <= status < 500 and status not in (408, 429) and code not in _PASSING) or isinstance(error, ValueError):
+        return SftError(f"The request for {url} was refused: {cause}. Check the URL and {endpoint}.")
+    return TransientError(f"Cannot reach {url}: {cause}. Check the network and {endpoint}, then run this again.")
+
+
+_PASSING = ("RequestTimeout", "IncompleteBody", "OperationAborted")
+
+
+def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    def fetch(filesystem: Any, path: str) -> bytes:
+        if url.startswith("hf://"):  # Its cat_file reads ahead by megabytes.
+            with filesystem.open(path, cache_type="none") as file:
+                file.seek(start or 0)
+                return bytes(file.read(-1 if end is None else end - (start or 0)))
+        try:
+            return bytes(filesystem.cat_file(path, start=start, end=end))
+        except OSError as error:
+            if "InvalidRange" not in str(error.__cause__):
+                raise
+            return b""  # Past the end of a file that was cut short, S3 fails where a disk gives nothing.
+
+    return attempt(url, fetch)
+
+
+def stamp(info: dict[str, Any]) -> str:
+    """Changes whenever the file is written. Locally that takes the inode's change time, which no program can keep."""
+    if tag := info.get("ETag") or info.get("blob_id"):
+        return f"{info['size']}-{tag.strip(chr(34))}"
+    status = os.stat(info["name"])
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def current_stamp(url: str) -> str:
+    return attempt(url, lambda filesystem, path: stamp(filesystem.info(path, refresh=True)))
+
+
+def fingerprint(url: str, known_stamp: str | None = None) -> str:
+    """Stands for a file's content: a hash of a local file, or the ETag of a remote one, which needs no download."""
+    if not is_local(url):
+        return known_stamp or current_stamp(url)
+
+    def digest(_: Any, path: str) -> str:
+        state = xxhash.xxh3_128()
+        with open(path, "rb", buffering=0) as file:
+            while data := file.read(1 << 20):
+                state.update(data)
+        return state.hexdigest()
+
+    return attempt(url, digest)
+
+
+class RangeFile(io.RawIOBase):
+    """A seekable file that fetches exactly the bytes asked for, each request with its own retries."""
+
+    def __init__(self, url: str, size: int, on_read: OnRead | None = None) -> None:
+        self._url, self._size, self._on_read = url, size, on_read
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, end = self._position, min(self._position + len(buffer), self._size)
+        data = read(self._url, start, end) if start < end else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        if self._on_read:
+            self._on_read(start, self._position)
+        return len(data)

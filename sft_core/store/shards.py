@@ -1,0 +1,130 @@
+"""Shards: plain Parquet files whose row groups can be fetched and checked one at a time."""
+
+import io
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from sft_core.hashing import checksum, sha256
+from sft_core.loader.packing import pack
+from sft_core.rows import Rows, ids_of, labels_of
+from sft_core.store.manifest import Block, DamagedError, Shard, Span
+from sft_core.store.remote import RangeFile
+from sft_core.store.storage import Store
+
+BLOCK_TOKENS = 256 * 1024
+SCHEMA = pa.schema(
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
+        "length": pa.int32(),
+        "source": pa.string(),
+        "origin": pa.string(),
+        "group": pa.string(),
+    }
+)
+
+
+def block_tokens(max_length: int) -> int:
+    """A block holds at least 128 full sequences, so that packing inside it wastes under 1%."""
+    return min(max(BLOCK_TOKENS, 128 * max_length), 2**28)
+
+
+def serialize(
+    rows: Rows, origins: pa.Array, groups: NDArray[np.uint64], *, key: str, split: str, source: str, max_length: int
+) -> tuple[Shard, bytes]:
+    """The bytes of a shard, and its entry in the manifest."""
+    total = int(rows.offsets[-1])
+    marks = np.linspace(0, total, max(1, round(total / block_tokens(max_length))) + 1)
+    cuts = np.unique(np.searchsorted(rows.offsets, marks)).tolist()
+    sink, extents = pa.BufferOutputStream(), []
+    # The key keeps the copies of a repeated source apart: readers such as `datasets` may read a path only once.
+    schema = SCHEMA.with_metadata({"sft_core.key": key})
+    options = {"compression": "zstd", "use_dictionary": ["source"], "write_statistics": ["length", "source"]}
+    with pq.ParquetWriter(sink, schema, **options) as writer:
+        for first, last in pairwise(cuts):
+            block, start = rows.slice(first, last), sink.tell()
+            offsets = pa.array(block.offsets, pa.int32())
+            columns = [
+                pa.ListArray.from_arrays(offsets, ids_of(block.tokens)),
+                pa.ListArray.from_arrays(offsets, labels_of(block.tokens)),
+                block.lengths,
+                pa.repeat(source, len(block)),
+                origins[first:last],
+                groups[first:last].astype(">u8").tobytes().hex(" ", 8).split(),
+            ]
+            writer.write_table(pa.table(columns, schema=schema), row_group_size=len(block))
+            extents.append((start, sink.tell(), block))
+    data: bytes = sink.getvalue().to_pybytes()
+    view = memoryview(data)
+    blocks = [
+        Block(
+            offset=start,
+            size=end - start,
+            checksum=checksum(view[start:end]),
+            rows=len(block),
+            tokens=len(block.tokens),
+            packs=len(pack(block.lengths, max_length)),
+        )
+        for start, end, block in extents
+    ]
+    end = extents[-1][1]
+    footer = Span(offset=end, size=len(data) - end, checksum=checksum(view[end:]))
+    digest = sha256(data)
+    path = f"shards/{digest[:32]}.parquet"
+    return Shard(
+        path=path, size=len(data), sha256=digest, split=split, source=source, footer=footer, blocks=blocks
+    ), data
+
+
+def read_footer(store: Store, shard: Shard) -> pq.FileMetaData:
+    return pq.read_metadata(pa.BufferReader(b"PAR1" + _read_span(store, shard, shard.footer)))
+
+
+def read_block(store: Store, shard: Shard, footer: pq.FileMetaData, index: int, columns: Sequence[str]) -> pa.Table:
+    block = shard.blocks[index]
+    file = _Fragment(_read_span(store, shard, block), block.offset, shard.size)
+    return pq.ParquetFile(file, metadata=footer, pre_buffer=False).read_row_group(index, columns, use_threads=False)
+
+
+def read_column(store: Store, shard: Shard, name: str) -> pa.ChunkedArray:
+    """One small column of a whole shard, without its tokens."""
+    file = RangeFile(store.url(shard.path), shard.size)
+    reader = pq.ParquetFile(file, metadata=read_footer(store, shard), pre_buffer=False)
+    try:
+        return reader.read([name], use_threads=False)[name]
+    except (OSError, pa.ArrowInvalid):
+        raise _damaged(store, shard, "is damaged") from None
+
+
+def _read_span(store: Store, shard: Shard, span: Span) -> bytes:
+    try:
+        data = store.read(shard.path, span.offset, span.offset + span.size)
+    except FileNotFoundError:
+        raise _damaged(store, shard, "is missing") from None
+    if checksum(data) != span.checksum:
+        raise _damaged(store, shard, f"is damaged at bytes {span.offset} to {span.offset + span.size}")
+    return data
+
+
+def _damaged(store: Store, shard: Shard, problem: str) -> DamagedError:
+    return DamagedError(f"The shard {store.url(shard.path)} {problem}. Run `sft prepare` again to repair it.")
+
+
+class _Fragment(io.BytesIO):
+    """One row group, at its place in a file of which the rest was never fetched."""
+
+    def __init__(self, data: bytes, offset: int, file_size: int) -> None:
+        super().__init__(data)
+        self._offset, self._file_size = offset, file_size
+
+    def seek(self, position: int, whence: int = io.SEEK_SET, /) -> int:
+        position += (0, self.tell(), self._file_size)[whence]
+        return super().seek(max(0, position - self._offset)) + self._offset
+
+    def tell(self) -> int:
+        return super().tell() + self._offset

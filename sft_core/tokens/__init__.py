@@ -1,0 +1,1 @@
+"""Tokenizers: resolving one with transformers, and running it without."""

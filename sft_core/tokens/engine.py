@@ -1,0 +1,228 @@
+"""Text to ids and masks.
+
+`tokenizers` defines the result. fastokens is some 20 times faster and does the work where it agrees: on a fixed probe
+when it loads, and on one text of every large batch. It gives no offsets, so the byte width of each token stands in for
+them, in the rows where the widths add up to the text.
+"""
+
+import contextlib
+import threading
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import fastokens
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import tokenizers
+
+from sft_core.rows import Int32, Int64, Rows, mark, offsets_of
+from sft_core.tokens.controls import Controls
+
+Parts = list[str]
+"""The text of a row, cut into an odd number of parts: untrained, trained, untrained and so on."""
+
+_PROBE = "He's said:  1234567 ≠ 3.14!\r\n\n\t Ünï e\u0301 日本語です。 Привет 👩‍🔬 \n x  "
+_AUDITED_BATCH = 64
+_UNKNOWN_WIDTH = 1 << 27
+"""Wider than any record, so that the widths of a row with such a token never add up."""
+
+
+class Engine:
+    def __init__(self, tokenizer_json: str, fast: bool = True) -> None:
+        self._plain = tokenizers.Tokenizer.from_str(tokenizer_json)
+        self._plain.post_processor = None  # It would trim spaces off the offsets.
+        self._lock = threading.Lock()
+        self.added = list(self._plain.get_added_tokens_decoder().values())
+        self._fast = self._load_fast(tokenizer_json) if fast else None
+        self._widths = self._byte_widths() if self._fast else None
+        self._is_added = np.zeros(0 if self._widths is None else len(self._widths), bool)
+        if self._widths is not None:
+            self._is_added[list(self._plain.get_added_tokens_decoder())] = True
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    def token_id(self, token: str) -> int | None:
+        found = self._plain.token_to_id(token)
+        return None if found is None else int(found)
+
+    def ids(self, texts: Sequence[str], as_text: bool = False) -> Rows:
+        """Unmarked ids. With `as_text`, special tokens in the texts are spelled out like any other text."""
+        fast = self._fast
+        if fast is None:
+            return self._plain_ids(texts, as_text)
+        try:
+            rows = _fast_ids(fast, texts, as_text)
+        except ValueError:  # Such as a byte that the vocabulary lacks. Only the texts at fault take the slow way.
+            if len(texts) == 1:
+                return self._plain_ids(texts, as_text)
+            half = len(texts) // 2
+            return Rows.concat([self.ids(texts[:half], as_text), self.ids(texts[half:], as_text)])
+        if len(texts) >= _AUDITED_BATCH and not np.array_equal(rows[0], self._plain_ids(texts[:1], as_text).tokens):
+            self._fast = None
+            return self._plain_ids(texts, as_text)
+        return rows
+
+    def marked(self, drafts: Sequence[Parts]) -> Rows:
+        """Tokenize each row whole. A token is trained if it overlaps a trained part."""
+        if self._fast is None or self._widths is None or not drafts:
+            return self._marked_by_offsets(drafts)
+        texts = ["".join(parts) for parts in drafts]
+        rows = self.ids(texts)
+        counts = np.fromiter(map(len, drafts), np.int64, len(drafts))
+        row_parts = offsets_of(counts)  # [rows + 1]
+        sizes = pc.binary_length(pa.array(chain.from_iterable(drafts), pa.large_string(), size=row_parts[-1]))
+        part_edges = offsets_of(sizes.to_numpy())  # [parts + 1], in bytes
+        edges, exact = self._token_edges(rows, self._widths, np.diff(part_edges[row_parts]))
+        if self._plain.normalizer is not None:
+            exact &= [text.isascii() or unicodedata.is_normalized("NFC", text) for text in texts]
+
+        row = np.repeat(np.arange(len(drafts)), counts)  # [parts]
+        part = np.flatnonzero(((np.arange(len(row)) - row_parts[row]) % 2 == 1) & exact[row])  # [trained parts]
+        row = row[part]
+        shift = edges[rows.offsets[row]] - part_edges[row_parts[row]]
+        start, end = part_edges[part] + shift, part_edges[part + 1] + shift
+        # A prefix space on its own has no width. It goes with the text after it.
+        first = np.minimum(np.searchsorted(edges, start, "left"), np.searchsorted(edges, start, "right") - 1)
+        last = np.searchsorted(edges, end, "left")
+        bounds = np.maximum.accumulate(np.r_[0, np.column_stack([first, last]).ravel(), len(rows.tokens)])
+        trained = np.repeat(np.arange(len(bounds) - 1) % 2 == 1, np.diff(bounds))
+        seams = np.bincount(row[edges[first] < start], minlength=len(drafts)).astype(np.int32)
+        redone = {(n, n + 1): self._marked_by_offsets([drafts[n]]) for n in np.flatnonzero(~exact).tolist()}
+        marked = Rows(mark(rows.tokens, trained), rows.offsets, seams)
+        return marked.splice(redone) if redone else marked
+
+    def marked_escaped(self, parts: Parts, controls: Controls) -> Rows:
+        """A row with typed control tokens, cut at each as `apply_chat_template(sanitize_control_tokens=True)` does."""
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        newline = self._plain_ids(["\n"], False).tokens.tolist()
+        for position, text, typed in controls.pieces("".join(parts)):
+            if typed:
+                found = self._spell(text, newline)
+                spans = [(position, position + 2)] * len(found)
+            else:
+                # After a newline, SentencePiece adds no prefix space, which text in mid-row must not get.
+                with self._reference(False) as plain:
+                    encoding, skip, shift = plain.encode("\n" + text), len(newline), position - 1
+                    if position == 0 or encoding.ids[:skip] != newline:
+                        encoding, skip, shift = plain.encode(text), 0, position
+                found, spans = encoding.ids[skip:], [(a + shift, b + shift) for a, b in encoding.offsets[skip:]]
+            ids += found
+            offsets += spans
+        return _mark_overlaps(ids, offsets, parts)
+
+    def _spell(self, token: str, newline: list[int]) -> list[int]:
+        """The ids of a control token's characters."""
+
+        def without_added_tokens(text: str) -> list[int]:
+            if self._plain.normalizer is not None:
+                text = self._plain.normalizer.normalize_str(text)
+            words = self._plain.pre_tokenizer.pre_tokenize_str(text) if self._plain.pre_tokenizer else [(text, None)]
+            return [piece.id for word, _ in words for piece in self._plain.model.tokenize(word)]
+
+        ids = without_added_tokens("\n" + token)
+        ids = ids[len(newline) :] if ids[: len(newline)] == newline else without_added_tokens(token)
+        if self.token_id(token) in ids and len(token) > 1:  # The model's own vocabulary has it too.
+            return self._spell(token[0], newline) + self._spell(token[1:], newline)
+        return ids
+
+    @contextlib.contextmanager
+    def _reference(self, as_text: bool) -> Iterator[tokenizers.Tokenizer]:
+        with self._lock:  # The switch belongs to the tokenizer, which the threads of a Dask worker share.
+            self._plain.encode_special_tokens = as_text
+            yield self._plain
+
+    def _plain_ids(self, texts: Sequence[str], as_text: bool) -> Rows:
+        with self._reference(as_text) as plain:
+            rows = [encoding.ids for encoding in plain.encode_batch_fast(list(texts))]
+        return Rows.of(np.fromiter(chain.from_iterable(rows), np.int32), [len(row) for row in rows])
+
+    def _marked_by_offsets(self, drafts: Sequence[Parts]) -> Rows:
+        with self._reference(False) as plain:
+            encodings = plain.encode_batch(["".join(parts) for parts in drafts])
+        pairs = zip(encodings, drafts, strict=True)
+        return Rows.concat([_mark_overlaps(encoding.ids, encoding.offsets, parts) for encoding, parts in pairs])
+
+    def _token_edges(self, rows: Rows, widths: Int32, sizes: Int64) -> tuple[Int64, Any]:
+        """Where each token starts, in bytes ([tokens + 1]), and the rows whose tokens add up to their text's size."""
+        width = widths.take(rows.tokens)
+        edges = offsets_of(width)
+        wrong = np.diff(edges[rows.offsets]) != sizes
+        if wrong.any() and self._adds_prefix_space:
+            added = self._is_added.take(rows.tokens)
+            opens = np.r_[True, added]
+            opens[rows.offsets] = True
+            edges = offsets_of(width - (opens[:-1] & ~added & np.repeat(wrong, rows.lengths)))
+            wrong = np.diff(edges[rows.offsets]) != sizes
+        return edges, ~wrong
+
+    def _load_fast(self, tokenizer_json: str) -> Any:
+        texts = [_PROBE, _PROBE.strip(), *(f"a {token.content} b{token.content}\n" for token in self.added[:32])]
+        try:
+            fast = fastokens.Tokenizer.from_json_str(tokenizer_json)
+            pairs = [(_fast_ids(fast, texts, as_text), self._plain_ids(texts, as_text)) for as_text in (False, True)]
+        except ValueError:  # A kind of tokenizer that it does not support.
+            return None
+        return fast if all(np.array_equal(ours.tokens, theirs.tokens) for ours, theirs in pairs) else None
+
+    def _byte_widths(self) -> Int32 | None:
+        """How many bytes of text each token stands for. None where the tokenizer can rewrite text in other ways."""
+        steps = _steps(self._plain.normalizer) + _steps(self._plain.pre_tokenizer)
+        if not all(map(_keeps_text, steps)):
+            return None
+        byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        self._adds_prefix_space = any(step["type"] in ("Prepend", "Metaspace") for step in steps)
+        vocabulary = self._plain.get_vocab()
+        widths = np.full(max(vocabulary.values()) + 1, _UNKNOWN_WIDTH, np.int32)
+        widths[list(vocabulary.values())] = list(map(len if byte_level else _sentencepiece_width, vocabulary))
+        for number, token in self._plain.get_added_tokens_decoder().items():
+            irregular = token.lstrip or token.rstrip or (token.normalized and self._adds_prefix_space)
+            widths[number] = _UNKNOWN_WIDTH if irregular else len(token.content.encode())
+        if (unknown := getattr(self._plain.model, "unk_token", None)) and unknown in vocabulary:
+            widths[vocabulary[unknown]] = _UNKNOWN_WIDTH
+        return widths
+
+
+def _fast_ids(fast: Any, texts: Sequence[str], as_text: bool) -> Rows:
+    ids, offsets = fast.encode_batch_flat(texts, split_special_tokens=as_text)
+    return Rows(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64), np.zeros(len(texts), np.int32))
+
+
+def _mark_overlaps(ids: list[int], offsets: list[tuple[int, int]], parts: Parts) -> Rows:
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    edges = list(accumulate(map(len, parts)))
+    trained, seams = np.zeros(len(ids), bool), 0
+    for start, end in zip(edges[:-1:2], edges[1::2], strict=True):
+        first, last = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end, "left")
+        trained[first:last] = True
+        seams += int(first < last and starts[first] < start)
+    return Rows(mark(np.array(ids, np.int32), trained), offsets_of([len(ids)]), np.array([seams], np.int32))
+
+
+def _steps(component: Any) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    step = orjson.loads(component.__getstate__())
+    return list(step.get("normalizers", step.get("pretokenizers", [step])))
+
+
+def _keeps_text(step: dict[str, Any]) -> bool:
+    """Whether a normalizer or pre-tokenizer leaves the bytes of NFC text in place, apart from a prefix space."""
+    match step:
+        case {"type": "NFC" | "Digits" | "Metaspace"} | {"type": "ByteLevel", "add_prefix_space": False}:
+            return True
+        case {"type": "Prepend", "prepend": "▁"} | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+            return True
+        case {"type": "Split" | "Punctuation", "behavior": behavior}:
+            return bool(behavior != "Removed" or step.get("invert"))
+    return False
+
+
+def _sentencepiece_width(token: str) -> int:
+    return 1 if len(token) == 6 and token.startswith("<0x") else len(token.replace("▁", " ").encode())

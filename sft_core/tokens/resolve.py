@@ -1,0 +1,156 @@
+"""Turns a tokenizer's name and a template into the dataset's own copy of both.
+
+This is the one step of a build that needs transformers, whose import costs seconds. Workers get its result as data.
+"""
+
+import contextlib
+import datetime
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from sft_core.errors import SftError, TransientError, first_line
+from sft_core.hashing import key_of, sha256
+from sft_core.recipe import Recipe
+from sft_core.templates.builtin import get_template, template_names
+from sft_core.templates.export import to_jinja
+from sft_core.templates.jinja import JinjaSource
+from sft_core.templates.pieces import Specials, Template
+from sft_core.templates.probe import probe_all
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """All that an encoder needs besides `tokenizer.json`."""
+
+    specials: Specials
+    template: Template | None
+    jinja: dict[str, JinjaSource]
+    """By name: `default`, and `tool_use` where a model has another for chats with tools."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    files: dict[str, bytes]
+    dialect: Dialect
+    added_tokens: list[str]
+    pad_id: int
+    stop_ids: list[int]
+    template_ids: list[int]
+
+    @property
+    def key(self) -> str:
+        return key_of({name: sha256(data) for name, data in self.files.items()})
+
+
+@dataclass(frozen=True)
+class Request:
+    """A recipe's tokenizer and template, with the names that only the calling process knows looked up."""
+
+    tokenizer: str
+    template: Template | str | None
+    """A definition, the text of a Jinja template, or None for the tokenizer's own."""
+    variables: dict[str, Any]
+    date: datetime.date
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Request":
+        return cls(recipe.tokenizer, find_template(recipe.template), recipe.template_kwargs, recipe.template_date)
+
+
+def find_template(choice: str | Template) -> Template | str | None:
+    if isinstance(choice, Template):
+        return choice
+    if choice == "auto":
+        return None
+    if choice in template_names() or not (os.path.isfile(choice) or "." in choice):
+        return get_template(choice)
+    try:
+        return Path(choice).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SftError(f"Cannot read the template {choice}: {first_line(error)}. Name a Jinja file in UTF-8.") from None
+
+
+def resolve(request: Request) -> Bundle:
+    tokenizer = load_tokenizer(request.tokenizer)
+    template = request.template if isinstance(request.template, Template) else None
+    before = set(tokenizer.get_vocab())
+    _adapt(tokenizer, template)
+    specials = Specials.of(tokenizer)
+    sources: dict[str, str] = {}
+    if template:
+        tokenizer.chat_template = to_jinja(template, specials)
+    else:
+        tokenizer.chat_template = found = request.template or tokenizer.chat_template
+        sources = found if isinstance(found, dict) else {"default": found} if found else {}
+    names = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    jinja = {name: JinjaSource(text, names | request.variables, request.date) for name, text in sources.items()}
+    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content not in before]
+    stops, written = (
+        ([specials.eos], []) if template is None else (template.stop_words or [specials.eos], template.tokens())
+    )
+    if jinja:
+        # A tokenizer's own template may be unusable and still do no harm to plain text. A chat brings the error back.
+        with contextlib.suppress(SftError) if request.template is None else contextlib.nullcontext():
+            probed = probe_all(jinja, list(tokenizer.added_tokens_decoder.values()), specials.eos).values()
+            stops = [ending.stop for _, traits in probed for ending in (traits.ending, traits.call_ending)]
+            written = [token for _, traits in probed for token in traits.written]
+    stop_ids, template_ids = (tokenizer.convert_tokens_to_ids(list(dict.fromkeys(t))) for t in (stops, written + stops))
+    dialect = Dialect(specials, template, jinja)
+    return Bundle(_saved_files(tokenizer), dialect, added, tokenizer.pad_token_id, stop_ids, sorted(template_ids))
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    name = os.path.expanduser(name)
+    remedy = "Give a model's name on the Hugging Face Hub (set HF_TOKEN if it is gated), or a folder with its tokenizer"
+    if os.path.isdir(name) and not has_tokenizer(name):
+        raise SftError(f"The folder {name} holds no tokenizer. {remedy}.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # transformers raises a dozen kinds, most of them plain OSError or ValueError.
+        unreachable = "connect" in first_line(error).lower() and "403" not in str(error.__cause__)
+        kind = TransientError if unreachable else SftError
+        raise kind(f'Cannot load the tokenizer "{name}": {first_line(error)}. {remedy}.') from None
+    if getattr(tokenizer, "backend_tokenizer", None) is None:
+        raise SftError(f'The tokenizer "{name}" has no tokenizer.json form. Convert it, and name the new folder.')
+    return tokenizer
+
+
+def has_tokenizer(folder: str) -> bool:
+    return any(name.startswith(("tokenizer", "vocab", "spiece", "tekken")) for name in os.listdir(folder))
+
+
+def _adapt(tokenizer: Any, template: Template | None) -> None:
+    """Give the tokenizer the template's tokens, an EOS and a pad token."""
+    vocabulary = tokenizer.get_vocab()
+    # A word that the vocabulary has stays a word. Any other token is special, so that typed text never matches it.
+    wanted = [
+        token for token in (template.tokens() if template else []) if not (token.isalnum() and token in vocabulary)
+    ]
+    if template and template.stop_words:
+        wanted += [tokenizer.eos_token] if tokenizer.eos_token else []
+    eos = template.stop_words[0] if template and template.stop_words else tokenizer.eos_token or "<|endoftext|>"
+    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    if new := [token for token in dict.fromkeys([*wanted, eos]) if token not in special]:
+        tokenizer.add_tokens(new, special_tokens=True)
+    tokenizer.eos_token = eos
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.unk_token or eos
+
+
+def _saved_files(tokenizer: Any) -> dict[str, bytes]:
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = [path for pattern in ("tokenizer*.json", "*.jinja") for path in Path(folder).rglob(pattern)]
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
+    config = orjson.loads(files["tokenizer_config.json"])
+    kept = {name: value for name, value in config.items() if name not in ("is_local", "local_files_only")}
+    return files | {"tokenizer_config.json": orjson.dumps(kept, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)}

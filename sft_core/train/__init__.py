@@ -1,0 +1,1 @@
+"""Fine-tuning. `settings` and `launch` import without torch; the rest needs the `train` extra."""
