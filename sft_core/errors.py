@@ -11,6 +11,10 @@ class TransientError(SftError):
     """A fault that may pass, such as an S3 outage. The flows retry these, and only these."""
 
 
+class StoppedError(SftError):
+    """Training was asked to stop, and saved a checkpoint first."""
+
+
 class RecordError(Exception):
     """One record cannot be used. The stage that catches this writes it to the ledger and goes on."""
 

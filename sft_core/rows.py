@@ -26,6 +26,10 @@ def labels_of(tokens: Int32) -> Int32:
     return np.where(tokens < 0, np.int32(IGNORED), tokens)
 
 
+def as_lists(tokens: Int32) -> dict[str, list[int]]:
+    return {"input_ids": ids_of(tokens).tolist(), "labels": labels_of(tokens).tolist()}
+
+
 def offsets_of(lengths: ArrayLike) -> Int64:
     """[n] lengths to [n + 1] offsets."""
     sizes = np.asarray(lengths)

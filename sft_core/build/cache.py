@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import tenacity
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from sft_core.build.stages import TimedStage
-from sft_core.errors import TransientError
+from sft_core.errors import SftError
 from sft_core.hashing import checksum
 from sft_core.store.storage import Store
 
@@ -30,6 +31,15 @@ INDEX = np.dtype(
     ]
 )
 """All that the driver knows of a row."""
+
+
+class StaleCacheError(SftError):
+    """A cached partition is gone or damaged. A new plan will encode it again."""
+
+
+replanning = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(StaleCacheError), stop=tenacity.stop_after_attempt(5), reraise=True
+)
 
 
 class Blob(NamedTuple):
@@ -102,7 +112,7 @@ def read_blob(store: Store, blob: Blob) -> bytes:
     except OSError:
         pass
     store.remove([blob.path])
-    raise TransientError(f"The cached file {store.url(blob.path)} was damaged, and is now removed. Run this again.")
+    raise StaleCacheError(f"The cached file {store.url(blob.path)} was damaged, and is now removed. Run this again.")
 
 
 def read_array(store: Store, blob: Blob, dtype: Any) -> NDArray[Any]:

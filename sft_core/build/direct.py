@@ -3,6 +3,7 @@
 import logging
 
 from sft_core.build import workers
+from sft_core.build.cache import replanning
 from sft_core.build.partition import encode_partitions
 from sft_core.build.plan import make_plan
 from sft_core.build.publish import Summary, publish
@@ -22,6 +23,7 @@ def prepare(recipe: Recipe) -> Summary:
     return summary
 
 
+@replanning
 def build(recipe: Recipe) -> Summary:
     with lease(Store(recipe.out), "build"):
         plan = make_plan(recipe)

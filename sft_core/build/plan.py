@@ -51,6 +51,14 @@ class Plan:
         return Store(self.recipe.out)
 
 
+def check_reachable(recipe: Recipe) -> None:
+    """Fail at once on the commonest mistakes, before anything is started or written."""
+    Request.of(recipe)
+    read_if_whole(Store(recipe.out), LATEST, Latest)
+    for source in complete_sources(recipe):
+        find_files(source)
+
+
 def make_plan(recipe: Recipe) -> Plan:
     progress.report(progress.Event("plan"))
     started, store, sources = time.time(), Store(recipe.out), complete_sources(recipe)
@@ -83,11 +91,7 @@ def make_plan(recipe: Recipe) -> Plan:
         added_tokens=bundle.added_tokens,
     )
     warnings = [f"{source.name}: {text}" for source, (_, texts) in zip(sources, found, strict=True) for text in texts]
-    if bundle.added_tokens:
-        warnings.append(
-            f"The vocabulary lacked {', '.join(bundle.added_tokens)}, so the dataset's tokenizer has them added. "
-            "`sft train` resizes the embeddings; any other trainer must too."
-        )
+    warnings += bundle.warnings
     progress.report(progress.Event("encode", total=sum(partition.size for partition in pending)))
     return Plan(
         recipe, sources, files, tokenizer, list(_share(job, pending)), latest and latest.version, warnings, started

@@ -56,6 +56,7 @@ def publish(plan: Plan, selection: Selection, written: list[Written]) -> Summary
         version=version,
         recipe=recipe,
         max_length=plan.recipe.max_length,
+        longest_row=max((int(part.rows["length"].max()) for job in selection.shards for part in job.slices), default=0),
         inputs=inputs,
         tokenizer=plan.tokenizer,
         shards=[item.shard for item in written],

@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from sft_core import progress, split
 from sft_core.build import accounts
 from sft_core.build.accounts import Part
-from sft_core.build.cache import INDEX, Receipt, read_array, read_blob, read_note, receipt_path
+from sft_core.build.cache import INDEX, Receipt, StaleCacheError, read_array, read_blob, read_note, receipt_path
 from sft_core.build.plan import IO_THREADS, Plan
 from sft_core.build.shard import ROW, ShardJob, Slice, plan_shards
 from sft_core.build.stages import TimedStage
-from sft_core.errors import TransientError
 from sft_core.store.manifest import Counts, File, SplitCounts
 
 
@@ -74,7 +73,7 @@ def _load(plan: Plan) -> list[Part]:
     def load(key: str) -> tuple[Receipt, NDArray[Any], list[Any]]:
         receipt = read_note(store, receipt_path(key), Receipt)
         if receipt is None:
-            raise TransientError(f"{store.url(receipt_path(key))} went missing during the build. Run this again.")
+            raise StaleCacheError(f"{store.url(receipt_path(key))} went missing during the build. Run this again.")
         return receipt, read_array(store, receipt.index, INDEX), orjson.loads(read_blob(store, receipt.losses))
 
     parts = []

@@ -9,7 +9,7 @@ from sft_core.chunk import Chunker
 from sft_core.clean import Cleaner
 from sft_core.encode import Encoded, Encoder, Limits
 from sft_core.hashing import key_of
-from sft_core.ingest.readers import BATCH_BYTES, Reader
+from sft_core.ingest.readers import BATCH_RECORDS, Reader
 from sft_core.recipe import Recipe, Source
 from sft_core.records import Ledger, Record
 from sft_core.store.manifest import Stage
@@ -39,21 +39,23 @@ class TimedStage(Stage):
 
 class Pipeline:
     def __init__(self, reader: Reader, source: Source, rules: Rules, encoder: Encoder) -> None:
-        self._reader, self._encoder = reader, encoder
+        self.reader, self._encoder = reader, encoder
         salt = key_of(source.prompt, source.system, source.src_lang, source.trg_lang)
         self._clean = Cleaner(rules.strip, rules.max_chars, salt)
         self.chunker = Chunker(source, encoder, rules.limits.max_length - rules.chunk_margin)
         self.ledger = Ledger()
         self.stages = {name: TimedStage(name=name) for name in ("ingest", "clean", "chunk", "encode")}
 
-    def cleaned(self, batch_bytes: int = BATCH_BYTES) -> Iterator[list[Record]]:
-        batches = self._reader.batches(self.ledger, batch_bytes)
-        while batch := self._run("ingest", [], lambda *_: next(batches, []), len):
+    def cleaned(self, batch_records: int = BATCH_RECORDS) -> Iterator[list[Record]]:
+        batches = self.reader.batches(self.ledger, batch_records)
+        while (
+            batch := self._run("ingest", [], lambda *_: next(batches, None), lambda got: len(got or ()))
+        ) is not None:
             yield self._run("clean", batch, self._clean, len)
-        self.stages["ingest"].rows_in = self._reader.read
+        self.stages["ingest"].rows_in = self.reader.read
 
-    def encoded(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Encoded]:
-        for batch in self.cleaned(batch_bytes):
+    def encoded(self, batch_records: int = BATCH_RECORDS) -> Iterator[Encoded]:
+        for batch in self.cleaned(batch_records):
             chunks = self._run("chunk", batch, self.chunker, len)
             yield self._run("encode", chunks, self._encoder, lambda encoded: len(encoded.rows))
 

@@ -21,11 +21,13 @@ from typing import Any, TypeVar
 import loky
 
 from sft_core import progress
-from sft_core.errors import TransientError
+from sft_core.errors import SftError
 
 T = TypeVar("T")
 _pool: ContextVar[Executor | None] = ContextVar("pool", default=None)
 _ONE_THREAD = ("FASTOKENS_BPE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# With its usual limit, loky takes a loaded tokenizer for a leak and restarts the worker.
+_ENVIRONMENT = dict.fromkeys(_ONE_THREAD, "1") | {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 
 
 def default_count() -> int:
@@ -45,7 +47,7 @@ def pool(count: int | None) -> Iterator[None]:
         count or default_count(),
         initializer=_start,
         initargs=(os.getpid(), sender),
-        env=dict.fromkeys(_ONE_THREAD, "1"),
+        env=_ENVIRONMENT,
     )
     relayer = threading.Thread(target=relay, daemon=True)
     relayer.start()
@@ -85,9 +87,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except BrokenExecutor:
-        raise TransientError(
-            "A worker was killed, perhaps for lack of memory. Run again with fewer --workers."
-        ) from None
+        raise SftError("A worker was killed, perhaps for lack of memory. Run again with fewer --workers.") from None
 
 
 def _start(parent: int, sender: Connection) -> None:

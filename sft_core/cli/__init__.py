@@ -1,0 +1,46 @@
+"""The `sft` command. Commands import what they need when they run, so that the quick ones stay quick."""
+
+import io
+import sys
+
+import typer
+
+from sft_core.cli import building, deploying, reading, training
+from sft_core.errors import SftError, StoppedError
+
+app = typer.Typer(
+    name="sft",
+    help="Turn raw fine-tuning data into exact, versioned Parquet shards, and train on them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    building.preview,
+    building.prepare,
+    building.chunk,
+    reading.inspect,
+    reading.files,
+    reading.rejects,
+    reading.verify,
+    reading.gc,
+    training.train,
+    deploying.serve,
+    deploying.deploy,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Results are UTF-8, whatever the locale says.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        app(prog_name="sft")
+    except SftError as error:
+        from sft_core.report.terminal import make_console, say
+
+        stopped = isinstance(error, StoppedError)
+        say(make_console(stderr=True), error, "" if stopped else "error: ", "bold red")
+        sys.exit(143 if stopped else 2)

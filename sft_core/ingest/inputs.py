@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sft_core.errors import SftError, TransientError
+from sft_core.errors import SftError
 from sft_core.recipe import Source
 from sft_core.store import remote
 
@@ -32,7 +32,7 @@ class InputFile:
         except FileNotFoundError:
             unchanged = False
         if not unchanged:
-            raise TransientError(f"{self.name} changed while it was being read. Run this again once it is complete.")
+            raise SftError(f"{self.name} changed while it was being read. Run this again once it is complete.")
         if self.partner:
             self.partner.check_unchanged()
 

@@ -40,7 +40,7 @@ class Reader:
         self.fetched = 0
         """Bytes of this partition so far."""
 
-    def batches(self, ledger: Ledger, batch_bytes: int = BATCH_BYTES) -> Iterator[list[Record]]:
+    def batches(self, ledger: Ledger, batch_records: int = BATCH_RECORDS) -> Iterator[list[Record]]:
         batch, filled = [], 0
         for line, value, size in self._guarded_items(ledger):
             self.read += 1
@@ -48,11 +48,11 @@ class Reader:
                 record = self._record(value, ledger)
             except RecordError as error:
                 ledger.reject(line, error)
-                continue
-            record.line = line
-            batch.append(record)
-            filled += size
-            if filled >= batch_bytes or len(batch) >= BATCH_RECORDS:
+            else:
+                record.line = line
+                batch.append(record)
+                filled += size
+            if filled >= BATCH_BYTES or self.read % batch_records == 0:
                 yield batch
                 batch, filled = [], 0
         if batch:

@@ -107,6 +107,7 @@ class Manifest(Counts):
     version: str
     recipe: dict[str, Any]
     max_length: int
+    longest_row: int
     inputs: list[Input]
     tokenizer: TokenizerInfo
     shards: list[Shard]

@@ -43,6 +43,14 @@ class Bundle:
     template_ids: list[int]
 
     @property
+    def warnings(self) -> list[str]:
+        added = (
+            f"The vocabulary lacked {', '.join(self.added_tokens)}, so the dataset's tokenizer has them added. "
+            "`sft train` resizes the embeddings; any other trainer must too."
+        )
+        return [added] if self.added_tokens else []
+
+    @property
     def key(self) -> str:
         return key_of({name: sha256(data) for name, data in self.files.items()})
 

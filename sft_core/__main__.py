@@ -1,0 +1,3 @@
+from sft_core.cli import main
+
+main()

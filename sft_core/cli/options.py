@@ -1,0 +1,113 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from sft_core.errors import SftError
+from sft_core.recipe import Format, Overlong, Recipe, TrainOn, read_recipe_file
+from sft_core.settings import Settings, refuse_credentials, validate
+
+
+def _url(value: str) -> str:
+    try:
+        return refuse_credentials(value)
+    except ValueError as error:
+        raise SftError(f"{error}.") from None
+
+
+Url = Annotated[str, Argument(help="The dataset: a local folder or s3://bucket/prefix.", callback=_url)]
+Version = Annotated[str | None, Option(help="Default: the latest.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Direct = Annotated[bool, Option("--direct", help="Run without Prefect.")]
+Dask = Annotated[str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")]
+
+
+def setting(model: type[Settings], name: str, help: str = "", *flags: str, metavar: str | None = None) -> Any:
+    """An option for a field. Left out, it is None, so that a recipe's value or the field's default holds."""
+    field = model.model_fields[name]
+    default = "" if field.is_required() or field.default is None else f" Default: {field.default}."
+    return typer.Option(*flags, help=(help or field.description or "") + default, metavar=metavar, show_default=False)
+
+
+def _data(name: str, help: str = "", *flags: str, metavar: str | None = None) -> Any:
+    return setting(Recipe, name, help, *flags, metavar=metavar)
+
+
+def _recipe_values(
+    inputs: Annotated[
+        list[str] | None, Argument(metavar="[INPUT]...", help="Files, folders or globs. Each is one source.")
+    ] = None,
+    recipe: Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings; options override them.")] = None,
+    out: Annotated[str | None, _data("out", "Where the result goes: a local path or s3://…", metavar="URL")] = None,
+    tokenizer: Annotated[str | None, _data("tokenizer", metavar="NAME|DIR")] = None,
+    template: Annotated[
+        str | None, _data("template", "auto is the tokenizer's own.", metavar="auto|NAME|FILE.jinja")
+    ] = None,
+    max_length: Annotated[int | None, _data("max_length", "The most tokens in a row.")] = None,
+    overlong: Annotated[Overlong | None, _data("overlong", "What to do with a longer record.")] = None,
+    train_on: Annotated[TrainOn | None, _data("train_on", "Where the loss falls in a chat.")] = None,
+    val_fraction: Annotated[float | None, _data("val_fraction", "The share of groups for validation.")] = None,
+    max_val: Annotated[int | None, _data("max_val")] = None,
+    seed: Annotated[int | None, _data("seed", "For the split, sampling and shuffling.")] = None,
+    dedup: Annotated[bool | None, _data("dedup", "Remove exact duplicates.", "--dedup/--no-dedup")] = None,
+    max_reject_fraction: Annotated[
+        float | None, _data("max_reject_fraction", "Fail if more of a source is rejected.")
+    ] = None,
+    workers: Annotated[int | None, _data("workers")] = None,
+    format: Annotated[Format | None, _data("format", metavar="jsonl|csv|text|lines|…")] = None,
+    encoding: Annotated[str | None, _data("encoding")] = None,
+    columns: Annotated[
+        list[str] | None,
+        Option("--column", metavar="FIELD=COLUMN", help="Map a column, as in prompt=Question. Repeat for more."),
+    ] = None,
+    roles: Annotated[
+        list[str] | None, Option("--role", metavar="NAME=ROLE", help="Map a role, as in bot=assistant.")
+    ] = None,
+    system: Annotated[str | None, _data("system")] = None,
+    prompt: Annotated[str | None, _data("prompt")] = None,
+    src_lang: Annotated[str | None, _data("src_lang")] = None,
+    trg_lang: Annotated[str | None, _data("trg_lang")] = None,
+    chunk_margin: Annotated[int | None, _data("chunk_margin")] = None,
+    max_chars: Annotated[int | None, _data("max_chars")] = None,
+) -> "RecipeValues":
+    given = {name: value for name, value in locals().items() if value is not None and name in Recipe.model_fields}
+    given |= {name: _pairs(given[name], f"--{name[:-1]}") for name in ("columns", "roles") if name in given}
+    values = (read_recipe_file(recipe) if recipe else {}) | given | ({"sources": inputs} if inputs else {})
+    if not values.get("sources"):
+        raise SftError("There is nothing to read. Name an INPUT, or a --recipe that has sources.")
+    return RecipeValues(values, str(recipe or "Bad settings"))
+
+
+class RecipeValues:
+    def __init__(self, values: dict[str, Any], where: str) -> None:
+        self.values, self._where = values, where
+
+    def recipe(self, **fallbacks: Any) -> Recipe:
+        return validate(Recipe, fallbacks | self.values, self._where)
+
+
+def takes_data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command all the data options. It gets them as its first argument, a RecipeValues."""
+    shared = inspect.signature(_recipe_values).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(_recipe_values(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [*shared.values(), *own]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _pairs(items: list[str], flag: str) -> dict[str, str]:
+    if bad := [item for item in items if "=" not in item]:
+        raise SftError(f'{flag} got "{bad[0]}". Write it as a pair with =, such as --column prompt=Question.')
+    return dict(item.split("=", 1) for item in items)

@@ -1,0 +1,102 @@
+"""The map-style dataset behind the loader: from (epoch, step) to one rank's batch, in any process."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sft_core.loader.cache import BlockCache
+from sft_core.loader.collate import Batch, Collator, packed, padded
+from sft_core.loader.order import Sequential, Shuffled
+from sft_core.rows import Int64, ids_of, labels_of
+from sft_core.store.manifest import Shard
+from sft_core.store.storage import Store
+from sft_core.train.settings import Batching
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """All that the order of batches depends on. A saved state fits any loader with the same."""
+
+    version: str
+    split: str
+    batching: Batching
+    seed: int
+    global_batch_size: int
+
+
+@dataclass
+class _Local:
+    """What a process has open."""
+
+    cache: BlockCache
+    pid: int = field(default_factory=os.getpid)
+    epoch: int = -1
+    order: Any = None
+    requested: set[tuple[int, int]] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Batches(torch.utils.data.Dataset[Batch]):
+    store: Store
+    shards: list[Shard]
+    max_length: int
+    ordering: Ordering
+    first: int
+    last: int
+    """With `first`, this rank's slice of the global batch."""
+    collator: Collator
+    cache_dir: Path
+    cache_bytes: int | None
+    _local: _Local | None = None
+
+    def __len__(self) -> int:
+        return self._order(0, None).steps
+
+    def __getitem__(self, position: tuple[int, int]) -> Batch:
+        cache, wanted = self._rows(*position)
+        rows, is_packed = cache.read(wanted), self.ordering.batching == "packing"
+        ids, labels = ids_of(rows.tokens), labels_of(rows.tokens)
+        # A rank with nothing left in the last validation step gets one row of padding, so that all take equal steps.
+        if is_packed:
+            return packed(self.collator, ids, labels, rows.lengths, [len(inside) for _, inside in wanted] or [0])
+        return padded(self.collator, ids, labels, rows.lengths if wanted else np.zeros(1, np.int32))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_local": None}
+
+    def origins(self, epoch: int, step: int) -> list[list[str]]:
+        """For each sequence of a batch, where its rows came from."""
+        cache, wanted = self._rows(epoch, step)
+        return [cache.origins(block, rows) for block, rows in wanted]
+
+    def close(self) -> None:
+        if self._local and self._local.pid == os.getpid():
+            self._local.cache.close()
+        self._local = None
+
+    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[tuple[int, list[int]]]]:
+        if self._local is None or self._local.pid != os.getpid():
+            self._local = _Local(BlockCache(self.store, self.shards, self.max_length, self.cache_dir, self.cache_bytes))
+        local = self._local
+        if local.epoch != epoch:
+            local.epoch, local.order, local.requested = epoch, self._order(epoch, local.cache), set()
+        items: Int64 = local.order.items(step, self.first, self.last)
+        wanted = local.cache.rows_of(items, self.ordering.batching == "packing")
+        for stretch in local.order.upcoming(step, self.first, self.last):
+            if stretch not in local.requested:
+                local.requested.add(stretch)
+                local.cache.prefetch(local.order.blocks_of(stretch))
+        return local.cache, wanted
+
+    def _order(self, epoch: int, cache: BlockCache | None) -> Shuffled | Sequential:
+        ordering, blocks = self.ordering, [(shard.source, block) for shard in self.shards for block in shard.blocks]
+        counts = np.array([b.packs if ordering.batching == "packing" else b.rows for _, b in blocks], np.int64)
+        if ordering.split == "val":
+            return Sequential(counts, ordering.global_batch_size)
+        bucket_by = cache.lengths if cache and ordering.batching == "bucketing" else None
+        key = ordering.version, ordering.seed, epoch
+        return Shuffled(counts, [source for source, _ in blocks], ordering.global_batch_size, key, bucket_by)

@@ -1,0 +1,177 @@
+"""A node-local, size-capped cache of decoded blocks, shared by all ranks and workers on a machine.
+
+A block is downloaded and decoded once a node. Rows are then read from its file, so a process holds only their lengths,
+however large the shuffle window is. A file is a checksum, each row's length, and the marked tokens, all as int32.
+"""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from sft_core.errors import SftError
+from sft_core.hashing import checksum, key_of
+from sft_core.loader.order import LANES, WINDOW_BLOCKS
+from sft_core.loader.packing import pack
+from sft_core.rows import Int32, Int64, Rows, mark, offsets_of
+from sft_core.store.manifest import Block, Shard
+from sft_core.store.shards import read_block, read_footer
+from sft_core.store.storage import Store
+
+_CHECKSUM_BYTES = 16
+_BLOCKS_IN_USE = 4 * LANES * WINDOW_BLOCKS
+"""A window of at most 1.5 times the usual size in each lane, the next one too, and room to evict."""
+_THREADS = 4
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("SFT_CACHE_DIR") or Path(tempfile.gettempdir()) / f"sft-core-{os.getuid()}")
+
+
+def _file_size(block: Block) -> int:
+    return _CHECKSUM_BYTES + 4 * (block.rows + block.tokens)
+
+
+class _Entry:
+    def __init__(self, path: str, lengths: Int32, capacity: int) -> None:
+        self.path, self.lengths, self._capacity = path, lengths, capacity
+        self.positions = _CHECKSUM_BYTES + 4 * (len(lengths) + offsets_of(lengths))
+
+    @cached_property
+    def packs(self) -> list[list[int]]:
+        return pack(self.lengths, self._capacity)
+
+
+class BlockCache:
+    """Belongs to one process. Close it before a fork."""
+
+    def __init__(self, store: Store, shards: Sequence[Shard], capacity: int, folder: Path, limit: int | None) -> None:
+        self._store, self._shards, self._capacity, self._folder = store, shards, capacity, folder
+        self._blocks = [(number, index) for number, shard in enumerate(shards) for index in range(len(shard.blocks))]
+        sizes = sorted(_file_size(block) for shard in shards for block in shard.blocks)
+        self._limit = limit or max(2 << 30, sum(sizes[-_BLOCKS_IN_USE:]))
+        self._footer = lru_cache(_BLOCKS_IN_USE)(lambda number: read_footer(store, shards[number]))
+        self._entries: dict[int, _Entry] = {}
+        self._now, self._later = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
+
+    def close(self) -> None:
+        for threads in (self._now, self._later):
+            threads.shutdown(cancel_futures=True)
+
+    def prefetch(self, blocks: Iterable[int]) -> None:
+        """Errors wait until the block is needed, and are met again then."""
+        for block in blocks:
+            self._later.submit(self._ensure, block)
+
+    def lengths(self, items: Int64) -> Int64:
+        self._open(items)
+        return np.array([self._entries[block].lengths[row] for block, row in items.tolist()], np.int64)
+
+    def rows_of(self, items: Int64, packed: bool) -> list[tuple[int, list[int]]]:
+        """Each item as a block and rows in it."""
+        self._open(items)
+        return [(block, self._entries[block].packs[index] if packed else [index]) for block, index in items.tolist()]
+
+    def read(self, wanted: list[tuple[int, list[int]]]) -> Rows:
+        pieces = []
+        for block, rows in wanted:
+            entry = self._entries[block]
+            while True:
+                try:
+                    descriptor = os.open(entry.path, os.O_RDONLY)
+                    break
+                except FileNotFoundError:  # Evicted, by this process or another.
+                    self._ensure(block)
+            try:
+                pieces += [os.pread(descriptor, 4 * entry.lengths.item(r), entry.positions.item(r)) for r in rows]
+            finally:
+                os.close(descriptor)
+        return Rows.of(np.frombuffer(b"".join(pieces), np.int32), [len(piece) // 4 for piece in pieces])
+
+    def origins(self, block: int, rows: list[int]) -> list[str]:
+        number, index = self._blocks[block]
+        table = read_block(self._store, self._shards[number], self._footer(number), index, ["origin"])
+        return list(table["origin"].take(rows).to_pylist())
+
+    def _open(self, items: Int64) -> None:
+        blocks = set(items[:, 0].tolist())
+        if missing := sorted(blocks - self._entries.keys()):
+            old = [block for block in self._entries if block not in blocks]
+            for block in old[: max(0, len(self._entries) + len(missing) - _BLOCKS_IN_USE // 2)]:
+                del self._entries[block]
+            self._entries.update(zip(missing, self._now.map(self._load, missing), strict=True))
+
+    def _load(self, block: int) -> _Entry:
+        """Check the file once a process: it may be left from a run that lost power."""
+        while True:
+            path, rows = self._ensure(block)
+            with contextlib.suppress(FileNotFoundError):
+                data = memoryview(path.read_bytes())
+                if checksum(data[_CHECKSUM_BYTES:]).encode() == data[:_CHECKSUM_BYTES]:
+                    os.utime(path)
+                    return _Entry(
+                        str(path), np.frombuffer(data, np.int32, rows, _CHECKSUM_BYTES).copy(), self._capacity
+                    )
+                path.unlink()
+
+    def _ensure(self, block: int) -> tuple[Path, int]:
+        number, index = self._blocks[block]
+        shard = self._shards[number]
+        key = key_of(self._store.url(shard.path), index)
+        path = self._folder / f"{key}.block"
+        try:
+            if not path.exists():
+                with self._locked(key[:2]):
+                    if not path.exists():
+                        self._fetch(number, index, path)
+        except OSError as error:
+            raise SftError(
+                f"Cannot use the loader's cache in {self._folder}: {error.strerror or error}. "
+                "Free some space, or set SFT_CACHE_DIR to another folder on a local disk."
+            ) from None
+        return path, shard.blocks[index].rows
+
+    def _fetch(self, number: int, index: int, path: Path) -> None:
+        columns = ["input_ids", "labels", "length"]
+        table = read_block(self._store, self._shards[number], self._footer(number), index, columns)
+        ids, labels = (table[name].chunk(0).values.to_numpy() for name in columns[:2])
+        data = np.concatenate([table["length"].to_numpy(), mark(ids, labels >= 0)]).data.cast("B")
+        temporary = path.with_name(f"{path.name[:2]}.tmp")  # The lock on these two characters guards it.
+        with temporary.open("wb") as file:
+            file.write(checksum(data).encode())
+            file.write(data)
+        with self._locked("usage") as usage:
+            self._make_room(usage, _CHECKSUM_BYTES + len(data))
+            temporary.replace(path)
+
+    def _make_room(self, usage: int, size: int) -> None:
+        """A running total spares a scan of the folder for each block. It can only err on the high side."""
+        used = int.from_bytes(os.pread(usage, 8, 0))
+        if used + size > self._limit:
+            files = []
+            for path in self._folder.glob("*.block"):
+                with contextlib.suppress(FileNotFoundError):
+                    files.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+            used = sum(file_size for _, file_size, _ in files)
+            for _, file_size, path in sorted(files):
+                if used + size > 0.85 * self._limit:
+                    path.unlink(missing_ok=True)
+                    used -= file_size
+        os.pwrite(usage, (used + size).to_bytes(8), 0)
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[int]:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(self._folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child shares the descriptor.
+            os.close(descriptor)

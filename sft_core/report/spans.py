@@ -1,0 +1,53 @@
+"""A row as the model sees it, in runs of text that share a style. All that is invisible is made visible."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from sft_core.rows import Int32
+
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+_ODD_SPACES = re.compile(r"^ +| +$| {2,}", re.MULTILINE)
+
+
+class Span(NamedTuple):
+    text: str
+    trained: bool
+    control: bool
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that no text can move the cursor or reorder a line."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(text: str) -> str:
+    """The same JSON, with escapes for the control characters that JSON allows unescaped."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+class Viewer:
+    def __init__(self, tokenizer_json: bytes, template_ids: list[int]) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(tokenizer_json)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._controls = {n: token.content for n, token in added.items() if token.special or n in template_ids}
+
+    def spans(self, tokens: Int32) -> list[Span]:
+        spans = []
+        for (trained, control), run in groupby(self._pieces(tokens), key=lambda piece: piece[1:]):
+            texts = [piece.text for piece in run]
+            for text in texts if control else ["".join(texts)]:
+                shown = _ODD_SPACES.sub(lambda match: "·" * len(match[0]), printable(text)).replace("\n", "↵\n")
+                spans.append(Span(shown, trained, control))
+        return spans
+
+    def _pieces(self, tokens: Int32) -> Iterator[Span]:
+        stream = DecodeStream(skip_special_tokens=False)
+        for token in tokens.tolist():
+            number = token if token >= 0 else ~token
+            text = stream.step(self._tokenizer, number) or ""
+            yield Span(self._controls.get(number, text), token >= 0, number in self._controls)

@@ -1,0 +1,88 @@
+"""Results in the terminal. Users' text goes through `plain`, so neither markup nor escapes in it are obeyed."""
+
+import datetime
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sft_core.report.spans import Span, printable
+from sft_core.rows import Int32
+from sft_core.store.manifest import Counts, Manifest
+
+_STYLES = {(False, False): "dim", (False, True): "dim reverse", (True, False): "green", (True, True): "green reverse"}
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # A pipe has no width, and a table cut to 80 columns would lose digits.
+    return console
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(printable(str(text)), style)
+
+
+def say(console: Console, text: object, label: str = "", style: str = "") -> None:
+    console.print(Text.assemble((label, style), plain(text)), soft_wrap=True)
+
+
+def show_warnings(console: Console, warnings: list[str]) -> None:
+    for warning in warnings:
+        say(console, warning, "warning: ", "yellow")
+
+
+def legend(console: Console) -> Text:
+    if console.color_system and not console.no_color:
+        parts = [("trained", "green"), "  ", ("not trained", "dim"), "  ", ("control token", "dim reverse")]
+        return Text.assemble(*parts, "  ↵ newline  · space")
+    return Text("⟦trained⟧  ‹control token›  ↵ newline  · space")
+
+
+def show_row(console: Console, title: str, spans: list[Span], tokens: Int32) -> None:
+    say(console, f"{title} · {len(tokens):,} tokens, {(tokens >= 0).sum():,} trained", "\n── ", "bold")
+    text, inside = Text(), False
+    for span in spans:
+        if console.color_system and not console.no_color:
+            text.append(span.text, _STYLES[span.trained, span.control])
+        else:
+            text.append("⟦" if span.trained and not inside else "⟧" if inside and not span.trained else "")
+            text.append(f"‹{span.text}›" if span.control else span.text)
+            inside = span.trained
+    text.append("⟧" if inside else "")
+    text.rstrip()
+    console.print(text, soft_wrap=True)
+
+
+def show_counts(console: Console, counts: Counts) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("source", overflow="fold")
+    for name in ("read", "kept", "train", "val", "tokens", "trained"):
+        table.add_column(f"{name} rows" if name in counts.splits else name, justify="right", no_wrap=True)
+    lines = [(name, source.records, source.splits) for name, source in counts.sources.items()]
+    for name, records, splits in lines + [("total", counts.records, counts.splits)] * (len(lines) > 1):
+        tokens, trained = sum(s.tokens for s in splits.values()), sum(s.trained_tokens for s in splits.values())
+        numbers = (records.read, records.kept, splits["train"].rows, splits["val"].rows, tokens)
+        cells = [*(f"{number:,}" for number in numbers), f"{trained / max(tokens, 1):.0%}"]
+        table.add_row(plain(name), *cells, style="bold" if records is counts.records else "")
+    console.print(table)
+    for label, reasons in (("Rejected", counts.records.rejected), ("Parts dropped", counts.records.dropped_parts)):
+        if reasons:
+            say(console, ", ".join(f"{count:,} {reason}" for reason, count in reasons.items()), f"{label}: ", "bold")
+
+
+def show_manifest(console: Console, url: str, manifest: Manifest, versions: dict[str, float]) -> None:
+    recipe = manifest.recipe
+    say(console, f"{manifest.version} at {url}", "Version ", "bold")
+    template = recipe["template"] if isinstance(recipe["template"], str) else "of the recipe"
+    say(console, f"Tokenizer {recipe['tokenizer']}, template {template}, up to {manifest.max_length:,} tokens a row")
+    size = sum(shard.size for shard in manifest.shards)
+    say(console, f"{len(manifest.shards):,} shards, {size / 1e6:,.1f} MB, {manifest.seams:,} seams\n")
+    show_counts(console, manifest)
+    show_warnings(console, manifest.warnings)
+    say(console, "", "\nVersions", "bold")
+    for index, (version, published) in enumerate(versions.items()):
+        moment = datetime.datetime.fromtimestamp(published, datetime.UTC)
+        say(console, f"  {version}  {moment:%Y-%m-%d %H:%M} UTC{'  latest' * (index == 0)}")

@@ -1,0 +1,100 @@
+"""Starts a training run: in this process, or as `nproc` processes under torchrun.
+
+The ranks tell their parent what happens through a file of JSON lines, which works however torchrun starts them.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import orjson
+
+from sft_core import errors, progress
+from sft_core.train.settings import Training, TrainResult
+
+_SECONDS_TO_SAVE = 600
+
+
+def train(url: str, version: str | None, settings: Training) -> TrainResult:
+    errors.require_extra("train", "torch", "accelerate", "peft", "matplotlib")
+    if settings.nproc > 1 and "LOCAL_RANK" not in os.environ:
+        return _under_torchrun(url, version, settings)
+    import torch
+    import transformers
+
+    from sft_core.train.loop import Run
+
+    transformers.logging.disable_progress_bar()
+    try:
+        return Run(url, version, settings)()
+    except torch.OutOfMemoryError:
+        raise errors.SftError(
+            "The GPU ran out of memory. Lower --batch-size and keep --global-batch-size, "
+            "or use --gradient-checkpointing or --lora-rank."
+        ) from None
+
+
+@contextlib.contextmanager
+def on_sigterm(handler: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Only that one can have handlers.
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _under_torchrun(url: str, version: str | None, settings: Training) -> TrainResult:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment = {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
+        **os.environ,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        events, log = Path(folder, "events.jsonl"), Path(folder, "log.txt")
+        events.touch()
+        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={settings.nproc}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "sft_core.train.rank", str(events)]
+        command += [orjson.dumps([url, version, settings.model_dump()]).decode()]
+        with (
+            log.open("wb") as output,
+            # The ranks end when this pipe closes, so none outlives a parent that was killed.
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as process,
+            on_sigterm(process.terminate),
+        ):
+            outcomes = list(_follow(events, process))
+        for kind, value in outcomes:
+            if kind != "result":
+                raise getattr(errors, kind, errors.SftError)(value)
+        if outcomes:
+            return TrainResult(**outcomes[0][1])
+        tail = log.read_text(errors="replace")[-6000:]
+        raise errors.TransientError(f"A training process died. Run this again to resume. Their output ends:\n{tail}")
+
+
+def _follow(events: Path, process: "subprocess.Popen[bytes]") -> Iterator[tuple[str, dict[str, object]]]:
+    """Pass progress on, and yield results and errors."""
+    with events.open("rb") as file:
+        pending, running = b"", True
+        while running:
+            running = process.poll() is None
+            *lines, pending = (pending + file.read()).split(b"\n")
+            for kind, value in map(orjson.loads, lines):
+                if kind == "event":
+                    progress.report(progress.Event(*value))
+                else:
+                    yield kind, value
+            time.sleep(0.1)

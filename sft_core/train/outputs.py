@@ -1,0 +1,47 @@
+"""What a run leaves beside the model: the metrics, their picture, and the record of where it came from."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import orjson
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from sft_core.store.storage import Store
+from sft_core.train.settings import TrainResult
+
+RECORD_FORMAT = 1
+Metrics = list[dict[str, float]]
+
+
+def write_metrics(store: Store, metrics: Metrics) -> None:
+    lines = (orjson.dumps(line | {"step": int(line["step"])}, option=orjson.OPT_APPEND_NEWLINE) for line in metrics)
+    store.write("metrics.jsonl", b"".join(lines))
+    store.write("loss.png", _draw(metrics))
+
+
+def write_model(store: Store, folder: Path, result: TrainResult, settings: dict[str, Any]) -> None:
+    """`training.json` comes last, so a model that has one is whole."""
+    store.remove(["training.json"])
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            store.upload(path.relative_to(folder).as_posix(), path)
+    record = {"format": RECORD_FORMAT, **result.model_dump(), "settings": settings}
+    store.write("training.json", orjson.dumps(record, option=orjson.OPT_INDENT_2))
+
+
+def _draw(metrics: Metrics) -> bytes:
+    figure = Figure(figsize=(8, 4.2), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for name, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+        if points := [(line["step"], line[name]) for line in metrics if name in line]:
+            axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.4)
+    axes.set(xlabel="step", ylabel="loss per trained token")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()

@@ -1,0 +1,83 @@
+"""What a run shows in Prefect."""
+
+import contextlib
+import contextvars
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from prefect import artifacts
+
+from sft_core import progress
+from sft_core.build.publish import Summary
+from sft_core.train.settings import TrainResult
+
+_UPDATE_SECONDS = 2
+_MOST_ROWS = 100
+
+
+@contextlib.contextmanager
+def showing_progress(shares: dict[str, int]) -> Iterator[None]:
+    """One progress bar, of which each stage has a share in percent."""
+    bar: Any = artifacts.create_progress_artifact(0, key="progress")
+    context, updated = contextvars.copy_context(), time.monotonic()
+    done, totals = dict.fromkeys(shares, 0), dict.fromkeys(shares, 1)
+
+    def update(event: progress.Event) -> None:
+        nonlocal updated
+        if event.stage not in shares:
+            return
+        if event.total is not None:
+            done[event.stage], totals[event.stage] = 0, max(1, event.total)
+        done[event.stage] += event.advance
+        if time.monotonic() - updated > _UPDATE_SECONDS:
+            updated = time.monotonic()
+            percent = sum(share * min(1, done[stage] / totals[stage]) for stage, share in shares.items())
+            with contextlib.suppress(Exception):  # A hiccup of the server must not end the work.
+                context.copy().run(artifacts.update_progress_artifact, bar, percent)
+
+    with progress.listening(update):
+        yield
+    artifacts.update_progress_artifact(bar, 100)
+
+
+def show_build(summary: Summary) -> None:
+    stages = [
+        {"stage": stage.name, **stage.model_dump(exclude={"name"}), "seconds": summary.stage_seconds[stage.name]}
+        for stage in summary.stages
+    ]
+    artifacts.create_table_artifact(stages, key="stages", description="Rows through each stage")
+    records = summary.records
+    lines = [
+        f"# Version {summary.version}",
+        f"{'Published at' if summary.published else 'Already the latest at'} {_literal(summary.url)}.",
+        f"Read {records.read:,} records and kept {records.kept:,}. "
+        f"Encoded {summary.partitions.encoded} partitions and reused {summary.partitions.reused}.",
+        "| split | rows | tokens | trained tokens |\n|---|--:|--:|--:|\n"
+        + "\n".join(f"| {n} | {c.rows:,} | {c.tokens:,} | {c.trained_tokens:,} |" for n, c in summary.splits.items()),
+        *(f"- {reason}: {count:,}" for reason, count in (records.rejected | records.dropped_parts).items()),
+        *(f"Warning: {_literal(warning)}" for warning in summary.warnings),
+    ]
+    artifacts.create_markdown_artifact("\n\n".join(lines), key="dataset-summary")
+
+
+def show_metrics(rows: list[dict[str, float]]) -> None:
+    every = max(1, len(rows) // _MOST_ROWS)
+    shown = [row for index, row in enumerate(rows) if index % every == 0 or "val_loss" in row]
+    columns = ("step", "loss", "val_loss", "tokens_per_second", "learning_rate")
+    artifacts.create_table_artifact(
+        [{name: row.get(name) for name in columns} for row in shown], key="training-metrics"
+    )
+
+
+def show_training(result: TrainResult, rows: list[dict[str, float]]) -> None:
+    if rows and result.val_loss is None:  # Otherwise the last evaluation has shown them.
+        show_metrics(rows)
+    lines = [f"- {name}: {_literal(str(value))}" for name, value in result.model_dump().items()]
+    artifacts.create_markdown_artifact("\n".join(["# Training", *lines]), key="training-summary")
+
+
+def _literal(text: str) -> str:
+    """Paths and warnings hold users' text, which must not act as Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>&|#!~])", r"\\\1", " ".join(text.split()))

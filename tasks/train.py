@@ -1,0 +1,33 @@
+"""The training step. A retry resumes from the last checkpoint."""
+
+from prefect import get_run_logger
+
+from sft_core import progress
+from sft_core.tasks import artifacts
+from sft_core.tasks.policy import step
+from sft_core.train import launch
+from sft_core.train.settings import Training, TrainResult
+
+_LOG_EVERY = 10
+
+
+@step("train")
+def train(dataset: str, version: str | None, training: Training) -> TrainResult:
+    logger = get_run_logger()
+    rows: dict[int, dict[str, float]] = {}
+
+    def record(event: progress.Event) -> None:
+        if event.message:
+            logger.info("%s", event.message)
+        if event.metrics:
+            number = int(event.metrics["step"])
+            rows[number] = rows.get(number, {}) | event.metrics
+            if "val_loss" in event.metrics or number % _LOG_EVERY == 0:
+                logger.info("%s", ", ".join(f"{name} {value:.6g}" for name, value in event.metrics.items()))
+            if "val_loss" in event.metrics and number:
+                artifacts.show_metrics(list(rows.values()))
+
+    with progress.listening(record), artifacts.showing_progress({"train": 100}):
+        result = launch.train(dataset, version, training)
+    artifacts.show_training(result, list(rows.values()))
+    return result
