@@ -80,7 +80,9 @@ def _anchored(recipe: Recipe) -> dict[str, Any]:
             if isinstance(value, str) and (key in paths or (key in names and os.path.exists(absolute(value)))):
                 values[key] = absolute(value)
 
-    values = recipe.model_dump(mode="json", exclude_defaults=True) | {"recipe_format": recipe.recipe_format}
+    values: dict[str, Any] = recipe.model_dump(mode="json", exclude_defaults=True) | {
+        "recipe_format": recipe.recipe_format
+    }
     anchor(values, ("out",), ("tokenizer", "template") if "." in str(recipe.template) else ("tokenizer",))
     anchor(values.get("train", {}), ("out",), ("model",))
     for source in values["sources"]:

@@ -41,7 +41,7 @@ def offsets_of(lengths: ArrayLike) -> Int64:
 def gather(tokens: Int32, starts: Int64, lengths: Int64) -> Int32:
     """The ranges `tokens[start : start + length]`, end to end."""
     offsets = offsets_of(lengths)
-    return tokens[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+    return np.asarray(tokens.take(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])))
 
 
 @dataclass(frozen=True, slots=True)

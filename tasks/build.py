@@ -20,7 +20,7 @@ from sft_core.tasks.policy import opaque, step
 PUBLISHED_EVENT = "sft.dataset.published"
 
 
-def dataset_resource(url: str) -> dict[str, str]:
+def dataset_resource(url: str) -> dict[str, Any]:
     return {"prefect.resource.id": f"sft.dataset.{key_of(absolute(url))}"}
 
 
@@ -97,7 +97,7 @@ def mapping(count: int | None, dask: str | None) -> Iterator[Mapper]:
 def _dask_runner(address: str) -> Any:
     require_extra("dask", "prefect_dask")
     from distributed import Client
-    from prefect_dask import DaskTaskRunner
+    from prefect_dask.task_runners import DaskTaskRunner
 
     try:
         Client(address, timeout=10, set_as_default=False).close()  # type: ignore[no-untyped-call]

@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 
 from sft_core import progress
-from sft_core.build.cache import INDEX, BlobWriter, Receipt, receipt_path
+from sft_core.build.cache import INDEX, Blob, BlobWriter, Receipt, receipt_path
 from sft_core.build.stages import Pipeline, Rules
 from sft_core.encode import Encoded, Encoder
 from sft_core.ingest.inputs import InputFile
@@ -77,7 +77,8 @@ def _encoder(job: Job) -> Encoder:
 def _encode(partition: Partition, store: Store, encoder: Encoder, rules: Rules) -> None:
     reader = Reader(partition.file, partition.source, partition.start, partition.end)
     pipeline, writer = Pipeline(reader, partition.source, rules, encoder), BlobWriter(store, partition.key)
-    tokens, index, seams, reported = [], bytearray(), 0, 0
+    tokens: list[Blob] = []
+    index, seams, reported = bytearray(), 0, 0
     for encoded in pipeline.encoded():
         if len(encoded.rows):
             index += _index(encoded, len(tokens))

@@ -94,7 +94,14 @@ def make_plan(recipe: Recipe) -> Plan:
     warnings += bundle.warnings
     progress.report(progress.Event("encode", total=sum(partition.size for partition in pending)))
     return Plan(
-        recipe, sources, files, tokenizer, list(_share(job, pending)), latest and latest.version, warnings, started
+        recipe,
+        sources,
+        files,
+        tokenizer,
+        list(_share(job, pending)),
+        latest.version if latest else None,
+        warnings,
+        started,
     )
 
 

@@ -92,7 +92,7 @@ def _load(plan: Plan) -> list[Part]:
 
 
 def _opens_record(rows: NDArray[Any]) -> NDArray[np.bool_]:
-    return np.diff(rows["line"], prepend=-1) != 0
+    return np.diff(rows["line"], prepend=-1).astype(bool)
 
 
 def _records(parts: list[Part]) -> pl.DataFrame:

@@ -83,9 +83,7 @@ def verify(url: Url, version: Version = None) -> None:
     if problems := upkeep.verify(store, manifest):
         lines = [f"Version {manifest.version} is damaged:", *(f"  {file}: {what}" for file, what in problems.items())]
         raise SftError("\n".join([*lines, "Run `sft prepare` again, with the same input and recipe, to repair it."]))
-    print(
-        f"Version {manifest.version} is whole: {len(manifest.shards):,} shards and {len(manifest.files()):,} files in all."
-    )
+    print(f"Version {manifest.version} is whole: all {len(manifest.files()):,} files match.")
 
 
 def gc(

@@ -72,9 +72,11 @@ def read_table(stream: IO[str], header: Header, name: str, ledger: Ledger) -> It
         fits = len(cells) >= width and not any(cells[len(header.names) :])
         if header.delimiter == "\t" and not header.quoted and not header.padded:
             # Many TSV files have no quoting. Quotes that a writer would not have needed are text.
-            literal = first.split("\t")
-            if len(literal) == len(header.names) and not (fits and (len(lines.row) > 1 or '""' in first)):
-                cells, fits = literal, True
+            is_row = [line.count("\t") + 1 == len(header.names) for line in lines.row]
+            if is_row[0] and not (fits and (not all(is_row) or (len(is_row) == 1 and '""' in first))):
+                if fits and len(is_row) > 1:
+                    ledger.warn(f"a quote in {name} could join whole rows into one cell, and is read as text.")
+                cells, fits = first.split("\t"), True
                 lines.retry_after_first()
         if fits:
             yield number, {key: cell for key, cell in zip(header.names, cells, strict=False) if key}, lines.size

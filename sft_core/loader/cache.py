@@ -8,12 +8,14 @@ import contextlib
 import fcntl
 import os
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from sft_core.errors import SftError
 from sft_core.hashing import checksum, key_of
@@ -56,7 +58,8 @@ class BlockCache:
         self._blocks = [(number, index) for number, shard in enumerate(shards) for index in range(len(shard.blocks))]
         sizes = sorted(_file_size(block) for shard in shards for block in shard.blocks)
         self._limit = limit or max(2 << 30, sum(sizes[-_BLOCKS_IN_USE:]))
-        self._footer = lru_cache(_BLOCKS_IN_USE)(lambda number: read_footer(store, shards[number]))
+        self._footers = lru_cache(_BLOCKS_IN_USE)(lambda number: read_footer(store, shards[number]))
+        self._footer_locks = [threading.Lock() for _ in shards]
         self._entries: dict[int, _Entry] = {}
         self._now, self._later = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
 
@@ -95,9 +98,13 @@ class BlockCache:
         return Rows.of(np.frombuffer(b"".join(pieces), np.int32), [len(piece) // 4 for piece in pieces])
 
     def origins(self, block: int, rows: list[int]) -> list[str]:
+        return list(self._download(block, ["origin"])["origin"].take(rows).to_pylist())
+
+    def _download(self, block: int, columns: list[str]) -> pa.Table:
         number, index = self._blocks[block]
-        table = read_block(self._store, self._shards[number], self._footer(number), index, ["origin"])
-        return list(table["origin"].take(rows).to_pylist())
+        with self._footer_locks[number]:
+            footer = self._footers(number)
+        return read_block(self._store, self._shards[number], footer, index, columns)
 
     def _open(self, items: Int64) -> None:
         blocks = set(items[:, 0].tolist())
@@ -129,7 +136,7 @@ class BlockCache:
             if not path.exists():
                 with self._locked(key[:2]):
                     if not path.exists():
-                        self._fetch(number, index, path)
+                        self._fetch(block, path)
         except OSError as error:
             raise SftError(
                 f"Cannot use the loader's cache in {self._folder}: {error.strerror or error}. "
@@ -137,9 +144,9 @@ class BlockCache:
             ) from None
         return path, shard.blocks[index].rows
 
-    def _fetch(self, number: int, index: int, path: Path) -> None:
+    def _fetch(self, block: int, path: Path) -> None:
         columns = ["input_ids", "labels", "length"]
-        table = read_block(self._store, self._shards[number], self._footer(number), index, columns)
+        table = self._download(block, columns)
         ids, labels = (table[name].chunk(0).values.to_numpy() for name in columns[:2])
         data = np.concatenate([table["length"].to_numpy(), mark(ids, labels >= 0)]).data.cast("B")
         temporary = path.with_name(f"{path.name[:2]}.tmp")  # The lock on these two characters guards it.

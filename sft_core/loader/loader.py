@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -50,8 +51,10 @@ class Loader(torch.utils.data.DataLoader[Batch]):
                 yield batch
         except SftError as error:  # From a worker, torch puts its whole traceback into the message.
             message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+            traceback.clear_frames(error.__traceback__)  # They would keep the workers alive.
             raise type(error)(message) from None
         finally:
+            del batches
             self._batches.close()
 
     def set_epoch(self, epoch: int) -> None:

@@ -36,7 +36,13 @@ def show_warnings(console: Console, warnings: list[str]) -> None:
 
 def legend(console: Console) -> Text:
     if console.color_system and not console.no_color:
-        parts = [("trained", "green"), "  ", ("not trained", "dim"), "  ", ("control token", "dim reverse")]
+        parts: list[str | tuple[str, str]] = [
+            ("trained", "green"),
+            "  ",
+            ("not trained", "dim"),
+            "  ",
+            ("control token", "dim reverse"),
+        ]
         return Text.assemble(*parts, "  ↵ newline  · space")
     return Text("⟦trained⟧  ‹control token›  ↵ newline  · space")
 

@@ -59,7 +59,7 @@ def _connect(scheme: str, pid: int, environment: object) -> Any:
 @tenacity.retry(
     retry=tenacity.retry_if_exception_type(TransientError),
     stop=tenacity.stop_after_attempt(ATTEMPTS),
-    wait=tenacity.wait_exponential_jitter(0.2, max=5, jitter=0.2),
+    wait=tenacity.wait_exponential(multiplier=0.2) + tenacity.wait_random(0, 0.2),
     reraise=True,
 )
 def attempt(url: str, action: Callable[[Any, str], T]) -> T:
@@ -133,7 +133,8 @@ def stamp(info: dict[str, Any]) -> str:
 
 
 def current_stamp(url: str) -> str:
-    return attempt(url, lambda filesystem, path: stamp(filesystem.info(path, refresh=True)))
+    options = {"expand_info": True} if url.startswith("hf://") else {}  # Or the Hub leaves out the file's hash.
+    return attempt(url, lambda filesystem, path: stamp(filesystem.info(path, refresh=True, **options)))
 
 
 def fingerprint(url: str, known_stamp: str | None = None) -> str:

@@ -87,7 +87,7 @@ def _strings(tree: nodes.Node) -> Iterator[str]:
 class _GenerationTag(jinja2.ext.Extension):
     """Accepts {% generation %} and ignores it: masks come from comparing renders."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
         next(parser.stream)

@@ -49,7 +49,7 @@ def as_message(role: str, content: str, in_parts: bool) -> dict[str, Any]:
 
 
 def probe_all(sources: dict[str, JinjaSource], added: Sequence[Any], eos: str) -> dict[str, tuple[Renderer, Traits]]:
-    """`added` are the tokenizer's added tokens. Those that are special, or that a template holds, are control tokens."""
+    """`added` are the tokenizer's added tokens. The special ones, and those in a template, are control tokens."""
     if "default" not in sources:
         raise SftError(f"The tokenizer's templates ({', '.join(sources)}) have no default. Pass one as a file.")
     renderers = {name: Renderer(sources[name]) for name in ("default", "tool_use") if name in sources}

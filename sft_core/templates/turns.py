@@ -28,7 +28,7 @@ class Escaped(list[str]):
 
 
 class _Turn(NamedTuple):
-    index: int
+    message: int
     text: str
     start: int
     end: int
@@ -145,8 +145,8 @@ class Turns:
         """Make sure that nothing went missing in the template."""
         text = turns[-1].text
         for turn in turns:
-            _check_answer(given.chat[turn.index], text[turn.start : turn.end], notes)
-        for number, message in enumerate(given.chat[: turns[-1].index], 1):
+            _check_answer(given.chat[turn.message], text[turn.start : turn.end], notes)
+        for number, message in enumerate(given.chat[: turns[-1].message], 1):
             if message["role"] != "assistant" and not _shows(text, _text_of(message)):
                 raise RecordError(
                     "text_dropped", f"the template drops or alters message {number} ({message['role']}). Use another."

@@ -38,7 +38,10 @@ class Engine:
         self._lock = threading.Lock()
         self.added = list(self._plain.get_added_tokens_decoder().values())
         self._fast = self._load_fast(tokenizer_json) if fast else None
-        self._widths = self._byte_widths() if self._fast else None
+        steps = _steps(self._plain.normalizer) + _steps(self._plain.pre_tokenizer)
+        self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        self._adds_prefix_space = any(step["type"] in ("Prepend", "Metaspace") for step in steps)
+        self._widths = self._byte_widths() if self._fast and all(map(_keeps_text, steps)) else None
         self._is_added = np.zeros(0 if self._widths is None else len(self._widths), bool)
         if self._widths is not None:
             self._is_added[list(self._plain.get_added_tokens_decoder())] = True
@@ -81,6 +84,8 @@ class Engine:
         edges, exact = self._token_edges(rows, self._widths, np.diff(part_edges[row_parts]))
         if self._plain.normalizer is not None:
             exact &= [text.isascii() or unicodedata.is_normalized("NFC", text) for text in texts]
+        if not self._byte_level:  # SentencePiece cannot tell this character from a space.
+            exact &= ["▁" not in text for text in texts]
 
         row = np.repeat(np.arange(len(drafts)), counts)  # [parts]
         part = np.flatnonzero(((np.arange(len(row)) - row_parts[row]) % 2 == 1) & exact[row])  # [trained parts]
@@ -171,16 +176,11 @@ class Engine:
             return None
         return fast if all(np.array_equal(ours.tokens, theirs.tokens) for ours, theirs in pairs) else None
 
-    def _byte_widths(self) -> Int32 | None:
-        """How many bytes of text each token stands for. None where the tokenizer can rewrite text in other ways."""
-        steps = _steps(self._plain.normalizer) + _steps(self._plain.pre_tokenizer)
-        if not all(map(_keeps_text, steps)):
-            return None
-        byte_level = any(step["type"] == "ByteLevel" for step in steps)
-        self._adds_prefix_space = any(step["type"] in ("Prepend", "Metaspace") for step in steps)
+    def _byte_widths(self) -> Int32:
+        """How many bytes of text each token stands for."""
         vocabulary = self._plain.get_vocab()
         widths = np.full(max(vocabulary.values()) + 1, _UNKNOWN_WIDTH, np.int32)
-        widths[list(vocabulary.values())] = list(map(len if byte_level else _sentencepiece_width, vocabulary))
+        widths[list(vocabulary.values())] = list(map(len if self._byte_level else _sentencepiece_width, vocabulary))
         for number, token in self._plain.get_added_tokens_decoder().items():
             irregular = token.lstrip or token.rstrip or (token.normalized and self._adds_prefix_space)
             widths[number] = _UNKNOWN_WIDTH if irregular else len(token.content.encode())

@@ -93,7 +93,8 @@ def resolve(request: Request) -> Bundle:
     if template:
         tokenizer.chat_template = to_jinja(template, specials)
     else:
-        tokenizer.chat_template = found = request.template or tokenizer.chat_template
+        tokenizer.chat_template = request.template or tokenizer.chat_template
+        found: Any = tokenizer.chat_template
         sources = found if isinstance(found, dict) else {"default": found} if found else {}
     names = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     jinja = {name: JinjaSource(text, names | request.variables, request.date) for name, text in sources.items()}

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import orjson
 
@@ -85,7 +86,7 @@ def _under_torchrun(url: str, version: str | None, settings: Training) -> TrainR
         raise errors.TransientError(f"A training process died. Run this again to resume. Their output ends:\n{tail}")
 
 
-def _follow(events: Path, process: "subprocess.Popen[bytes]") -> Iterator[tuple[str, dict[str, object]]]:
+def _follow(events: Path, process: "subprocess.Popen[bytes]") -> Iterator[tuple[str, Any]]:
     """Pass progress on, and yield results and errors."""
     with events.open("rb") as file:
         pending, running = b"", True

@@ -221,11 +221,11 @@ class Run:
         self._accelerator.wait_for_everyone()
 
     def _finish(self, resumed_from: int) -> TrainResult:
-        validation = [line["val_loss"] for line in self._metrics if "val_loss" in line] or [None]
+        validation = [line["val_loss"] for line in self._metrics if "val_loss" in line]
         result = TrainResult(
             steps=self._step,
-            val_loss_before=validation[0],
-            val_loss=validation[-1],
+            val_loss_before=validation[0] if validation else None,
+            val_loss=validation[-1] if validation else None,
             train_loss=[line["loss"] for line in self._metrics if "loss" in line][-1],
             resumed_from=resumed_from,
             dataset=self._data.root,

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test lint bench install
+
+demo: .venv/.train
+	rm -rf out/demo
+	$(BIN)/sft prepare --recipe examples/recipe.yaml
+	$(BIN)/sft train out/demo/data --model $(MODEL) --out out/demo/model --max-steps 12 --batch-size 4 --learning-rate 1e-4
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install: .venv/.train
+
+.venv/.train: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[train]"
+	touch $@
+
+.venv/.dev: .venv/.train
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[train,dask,dev]"
+	touch $@

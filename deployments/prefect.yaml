@@ -1,0 +1,34 @@
+# The deployments of `sft deploy`, for teams that keep theirs in a prefect.yaml. Set the URLs, then:
+#   prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
+name: sft-core
+pull: [] # Workers have sft-core installed, and fetch no code.
+
+deployments:
+  - name: nightly
+    entrypoint: sft_core.flows.prepare_flow
+    work_pool: { name: cpu }
+    schedules:
+      - { cron: "0 2 * * *", timezone: UTC }
+    concurrency_limit: { limit: 1, collision_strategy: CANCEL_NEW }
+    parameters:
+      recipe:
+        sources:
+          - path: s3://my-bucket/raw/chat/*.jsonl
+        out: &dataset s3://my-bucket/datasets/chat
+        tokenizer: &model HuggingFaceTB/SmolLM2-135M-Instruct
+
+  - name: nightly
+    entrypoint: sft_core.flows.train_flow
+    work_pool: { name: gpu }
+    concurrency_limit: 1
+    parameters:
+      dataset: *dataset
+      folder_per_version: true
+      training:
+        model: *model
+        out: s3://my-bucket/models/chat
+    triggers:
+      - type: event
+        expect: [sft.dataset.published]
+        match: { prefect.resource.name: *dataset }
+        parameters: { version: "{{ event.payload.version }}" }

@@ -1,0 +1,21 @@
+# A nightly mix of three sources, with a LoRA run on each new version:
+#   sft deploy --recipe deployments/recipe.yaml --cron "0 2 * * *"
+sources:
+  - path: s3://my-bucket/raw/chat/*.jsonl
+    name: chat
+  - path: s3://my-bucket/raw/tickets.csv
+    columns: { prompt: Customer message, completion: Agent reply }
+    system: You are a support agent.
+    weight: 2
+  - path: s3://my-bucket/raw/held-out.jsonl
+    split: val
+out: s3://my-bucket/datasets/support
+tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
+max_length: 4096
+train:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  out: s3://my-bucket/models/support
+  batching: packing
+  batch_size: 2
+  global_batch_size: 16
+  lora_rank: 16

@@ -1,0 +1,89 @@
+import itertools
+import os
+import uuid
+
+import hypothesis
+import pytest
+
+from tests import servers
+from tests.support import Built, tiny_model, tokenizer_path, write_jsonl
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "PREFECT_API_URL", "PREFECT_API_KEY"):
+    os.environ.pop(name, None)
+os.environ.update(servers.QUIET, OMP_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
+    os.environ["SFT_CACHE_DIR"] = str(tmp_path_factory.mktemp("blocks"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Build in this process, from records or sources. Nothing goes to validation and no reject is fatal, unless asked."""
+    from sft_core import Recipe
+    from sft_core.build import direct, plan
+
+    resolved, resolve, numbers = {}, plan.resolve, itertools.count()
+    folder = tmp_path_factory.mktemp("builds")
+
+    def resolve_once(request):
+        key = repr(request)
+        if key not in resolved:
+            resolved[key] = resolve(request)
+        return resolved[key]
+
+    def run(records=None, tokenizer="smol", read=True, **settings):
+        number = next(numbers)
+        sources = [write_jsonl(folder / f"{number}.jsonl", records)] if records is not None else None
+        defaults = {"sources": sources, "out": folder / str(number), "val_fraction": 0, "max_reject_fraction": 1}
+        tokenizer = tokenizer if "/" in str(tokenizer) else tokenizer_path(tokenizer)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(plan, "resolve", resolve_once)
+            summary = direct.build(Recipe(tokenizer=tokenizer, **defaults | settings))
+        return Built(summary) if read else summary
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URL of a new bucket."""
+    from sft_core.store import remote
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    url = f"s3://test-{uuid.uuid4().hex[:12]}"
+    remote.attempt(url, lambda s3, path: s3.mkdir(path))
+    return url
+
+
+@pytest.fixture
+def proxy(bucket, s3_endpoint, monkeypatch):
+    """All S3 requests of the test pass through this."""
+    relay = servers.Proxy(s3_endpoint)
+    with relay.serve() as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        yield relay
+
+
+@pytest.fixture(scope="module")
+def prefect_api(tmp_path_factory):
+    with servers.prefect_server(tmp_path_factory.mktemp("prefect")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))

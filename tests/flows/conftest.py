@@ -1,0 +1,32 @@
+import httpx
+import pytest
+
+
+class Api:
+    """Prefect's REST API, which is what its UI shows."""
+
+    def __init__(self, url):
+        self.env, self._client = {"PREFECT_API_URL": url}, httpx.Client(base_url=url, timeout=60)
+
+    def post(self, path, **body):
+        return self._client.post(path, json=body)
+
+    def find(self, kind, **filters):
+        return self.post(f"/{kind}/filter", **filters).raise_for_status().json()
+
+    def runs(self, flow, deployment=None):
+        """Those that have begun, oldest first."""
+        filters = {"deployments": {"name": {"any_": [deployment]}}} if deployment else {}
+        runs = self.find("flow_runs", flows={"name": {"any_": [flow]}}, sort="EXPECTED_START_TIME_ASC", **filters)
+        return [run for run in runs if run["state_type"] != "SCHEDULED" or not run["auto_scheduled"]]
+
+    def of_run(self, kind, run):
+        return self.find(kind, **{kind: {"flow_run_id": {"any_": [run["id"]]}}})
+
+    def artifacts(self, run):
+        return {artifact["key"]: artifact["data"] for artifact in self.of_run("artifacts", run)}
+
+
+@pytest.fixture(scope="module")
+def api(prefect_api):
+    return Api(prefect_api)

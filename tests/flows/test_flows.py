@@ -1,0 +1,188 @@
+"""The flows, on a real Prefect server."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from sft_core import Recipe, open_dataset
+from sft_core.store.storage import Store
+from tests.servers import BIN, SECRET, free_port, running, wait_for
+from tests.support import ROOT, SFT, chat, chats, sft, shared, tokenizer_path, write_jsonl
+
+REAL = [
+    "conversation_mtbench101_en.jsonl.gz",
+    "messages_gsm8k_en.jsonl.gz",
+    "parallel_kyoto_ja_en.jsonl.gz",
+    "text_c4_en.jsonl",
+]
+
+
+def prepare(*arguments, env=None):
+    return json.loads(sft("prepare", *arguments, "--tokenizer", tokenizer_path("smol"), "--json", env=env).stdout)
+
+
+def test_real_files_go_to_s3_and_into_a_model_and_every_way_gives_one_version(api, bucket, model, tmp_path):
+    inputs = [*(shared(f"data/{name}") for name in REAL), "--max-length", 1024, "--max-val", 1]
+    summary = prepare(*inputs, "--out", f"{bucket}/data", env=api.env)
+    records = summary["records"]
+    assert records["read"] == 1388 + 7473 + 623 + 300 == records["kept"] + sum(records["rejected"].values())
+    run = api.runs("sft-prepare")[-1]
+    artifacts = api.artifacts(run)
+    assert [row["stage"] for row in json.loads(artifacts["stages"])] == [
+        "ingest",
+        "clean",
+        "chunk",
+        "encode",
+        "split",
+        "shard",
+    ]
+    assert artifacts["progress"] == 100
+    assert summary["version"] in artifacts["dataset-summary"]
+    assert prepare(*inputs, "--out", tmp_path / "one", "--direct", "--workers", 1)["version"] == summary["version"]
+
+    options = ["--model", model, "--out", f"{bucket}/model", "--max-steps", 2, "--batch-size", 1, "--json"]
+    result = json.loads(sft("train", f"{bucket}/data", *options, env=api.env).stdout)
+    assert (result["steps"], result["dataset_version"]) == (2, summary["version"])
+    assert result["val_loss"] < result["val_loss_before"]
+    assert api.artifacts(api.runs("sft-train")[-1]).keys() == {"progress", "training-metrics", "training-summary"}
+    logs = api.of_run("logs", run)
+    assert logs
+    assert (
+        SECRET
+        not in json.dumps([run, logs, artifacts, summary])
+        + Store(bucket).read(f"data/manifests/{summary['version']}.json").decode()
+    )
+
+
+def test_the_temporary_server_needs_no_set_up(build, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", chats(9))
+    expected = build(sources=[source], val_fraction=0.025).summary.version
+    assert prepare(source, "--out", tmp_path / "out")["version"] == expected
+
+
+def test_passing_faults_are_retried_and_mistakes_are_not(api):
+    from prefect import flow
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from sft_core.errors import SftError, TransientError
+    from sft_core.tasks.policy import step
+
+    faults = [TransientError("outage"), TransientError("outage"), SftError("mistake"), TransientError("never met")]
+
+    @step("flaky")
+    def flaky():
+        raise faults.pop(0)
+
+    with temporary_settings({PREFECT_API_URL: api.env["PREFECT_API_URL"]}), pytest.raises(SftError, match="mistake"):
+        flow(name="retries")(lambda: flaky.with_options(retry_delay_seconds=0.01)())()
+    assert len(faults) == 1
+
+
+def test_dask_gives_the_local_version_also_when_a_worker_is_killed(api, build, bucket, tmp_path):
+    for file in range(8):
+        records = [chat(f"{file} {n}?", f"Answer {n}. " * 90) for n in range(1100)]
+        Store(bucket).write(f"raw/{file}.jsonl", "\n".join(map(json.dumps, records)).encode())
+    expected = build(sources=[f"{bucket}/raw"], val_fraction=0.025, read=False).version
+    address = f"tcp://127.0.0.1:{free_port()}"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *command):
+            (tmp_path / name).mkdir()
+            return stack.enter_context(running(command, tmp_path / name / "log", cwd=tmp_path / name))
+
+        start("scheduler", BIN / "dask", "scheduler", *local, "--port", address.rpartition(":")[2])
+        workers = [start(name, BIN / "dask", "worker", address, *local, "--nthreads", 1, "--no-nanny") for name in "ab"]
+        wait_for(lambda: (tmp_path / "scheduler/log").read_text().count("Register worker") == 2, "both workers")
+        arguments = [f"{bucket}/raw", "--dask", address, "--out"]
+        assert prepare(*arguments, f"{bucket}/calm", env=api.env)["version"] == expected
+        assert all("ingest-clean-chunk-encode" in (tmp_path / name / "log").read_text() for name in "ab")
+
+        command = [*SFT, "prepare", *arguments, f"{bucket}/stormy", "--tokenizer", tokenizer_path("smol")]
+        with running(command, tmp_path / "log", api.env) as process:
+            wait_for(lambda: Store(bucket).list("stormy/cache"), "the first partition", pause=0.01)
+            workers[0].kill()
+            assert not Store(bucket).read_if_present("stormy/latest.json")
+            assert process.wait(300) == 0, (tmp_path / "log").read_text()
+    assert open_dataset(f"{bucket}/stormy").version == expected
+
+
+@pytest.mark.parametrize("way", ["deploy", "serve"])
+def test_a_schedule_publishes_a_version_whose_event_trains_once(api, bucket, model, tmp_path, way):
+    write_jsonl(tmp_path / "raw.jsonl", chats(20))
+    (tmp_path / "flows").mkdir()
+    (tmp_path / "flows" / "__init__.py").write_text("raise SystemExit('the wrong flows')")
+    recipe = {"sources": ["raw.jsonl"], "out": f"{bucket}/data", "tokenizer": model, "workers": 1}
+    recipe["template"] = {"prompt": ["Q{{idx}}: {{query}}\n"]}
+    recipe["train"] = {"model": model, "out": f"{bucket}/models", "max_steps": 2}
+    (tmp_path / f"{way}.yaml").write_text(yaml.safe_dump(recipe))
+    arguments = [way, "--recipe", f"{way}.yaml", "--cron", "* * * * * */10"]
+    env = api.env | {
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
+        "PREFECT_WORKER_PREFETCH_SECONDS": "0",
+        "PREFECT_RUNNER_POLL_FREQUENCY": "1",
+    }
+    env["PATH"] = f"{BIN}:{os.environ['PATH']}"
+    if way == "deploy":
+        sft(*arguments, env=env, cwd=tmp_path)
+        commands = [
+            [BIN / "prefect", "worker", "start", "-p", pool, "--install-policy", "never"] for pool in ("cpu", "gpu")
+        ]
+    else:
+        commands = [[*SFT, *arguments]]
+
+    def completed(flow):
+        runs = api.runs(flow, way)
+        assert not [run for run in runs if run["state_type"] in ("FAILED", "CRASHED")], (tmp_path / "log").read_text()
+        return [run for run in runs if run["state_type"] == "COMPLETED"]
+
+    with contextlib.ExitStack() as stack:
+        for command in commands:
+            stack.enter_context(running(command, tmp_path / "log", env, cwd=tmp_path))
+        wait_for(lambda: len(completed("sft-prepare")) >= 2, "two builds", 300, 1)
+        (deployment,) = api.find(
+            "deployments", flows={"name": {"any_": ["sft-prepare"]}}, deployments={"name": {"any_": [way]}}
+        )
+        api.post(f"/deployments/{deployment['id']}/pause_deployment").raise_for_status()
+        (training,) = wait_for(lambda: completed("sft-train"), "the training run", 300, 1)
+        first, second = completed("sft-prepare")[:2]
+    version = open_dataset(f"{bucket}/data").version
+    assert first["auto_scheduled"]
+    assert "Already the latest" in api.artifacts(second)["dataset-summary"]
+    assert len(api.runs("sft-train", way)) == 1
+    assert training["parameters"]["version"] == version
+    assert json.loads(Store(bucket).read(f"models/{version}/training.json"))["steps"] == 2
+    bad = {"recipe": deployment["parameters"]["recipe"] | {"max_length": "long"}}
+    assert "max_length" in api.post(f"/deployments/{deployment['id']}/create_flow_run", parameters=bad).json()["detail"]
+
+
+def test_the_example_deployments_register_and_the_example_recipes_are_valid(api):
+    for pool in ("cpu", "gpu"):
+        api.post("/work_pools/", name=pool, type="process")
+    command = [BIN / "prefect", "--no-prompt", "deploy", "--all", "--prefect-file", "deployments/prefect.yaml"]
+    subprocess.run(command, env=os.environ | api.env, cwd=ROOT, check=True, capture_output=True)
+    found = {d["work_pool_name"]: d for d in api.find("deployments", deployments={"name": {"any_": ["nightly"]}})}
+    recipe = Recipe(**found["cpu"]["parameters"]["recipe"])
+    (automation,) = [a for a in api.find("automations") if a["actions"][0]["deployment_id"] == found["gpu"]["id"]]
+    assert automation["trigger"]["match"] == {"prefect.resource.name": recipe.out}
+    assert "event.payload.version" in json.dumps(automation["actions"][0]["parameters"])
+    for name in ("recipe", "translation"):
+        assert Recipe.from_file(ROOT / "deployments" / f"{name}.yaml").sources
+
+
+def test_a_mistake_found_inside_a_flow_is_one_message_too(api, tmp_path):
+    arguments = [
+        "prepare",
+        write_jsonl(tmp_path / "a", chats(3)),
+        "--out",
+        tmp_path / "out",
+        "--tokenizer",
+        tokenizer_path("gpt2"),
+    ]
+    (line,) = sft(*arguments, status=2, env=api.env).stderr.splitlines()
+    assert line.startswith("error: The tokenizer has no chat template.")
+    assert "--direct" in sft(*arguments, status=2, env={"PREFECT_API_URL": "http://127.0.0.1:9/api"}).stderr

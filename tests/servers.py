@@ -1,0 +1,167 @@
+"""Real servers on loopback, for the tests and the benchmarks."""
+
+import contextlib
+import http.client
+import http.server
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+KEY, SECRET = "dummy-key", "dummy-secret-value"
+QUIET = {
+    "AWS_ACCESS_KEY_ID": KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # Until a server is up, nothing can reach the real S3.
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=180, pause=0.1):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(pause)
+    return result
+
+
+def answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def running(command, log, env=None, cwd=None):
+    """A process in a group of its own, which is ended with all that it started."""
+    with open(log, "ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            stdout=output,
+            stderr=output,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    """MinIO where it is on PATH, else moto. Gives the endpoint."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    if shutil.which("minio"):
+        command = ["minio", "server", folder / "data", "--address", f"127.0.0.1:{port}", "--quiet"]
+        health = f"{url}/minio/health/cluster"
+    else:
+        command, health = [BIN / "moto_server", "-H", "127.0.0.1", "-p", port], url
+    env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
+    env |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
+    with running(command, folder / "s3.log", env):
+        wait_for(lambda: answers(health), "the S3 server")
+        yield url
+
+
+@contextlib.contextmanager
+def prefect_server(folder):
+    """Gives the API's URL."""
+    port = free_port()
+    env = {"PREFECT_HOME": str(folder), "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2"}
+    command = [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui", "--analytics-off"]
+    with running(command, folder / "server.log", env):
+        wait_for(lambda: answers(f"http://127.0.0.1:{port}/api/health"), "the Prefect server")
+        yield f"http://127.0.0.1:{port}/api"
+
+
+@contextlib.contextmanager
+def serving(handler):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    server.handle_error = lambda *_: None  # Clients that hang up are expected.
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+class Proxy:
+    """Stands before an S3 server, records what passes, and fails a share of the requests."""
+
+    def __init__(self, endpoint, failure_rate=0.0):
+        self.target, self.failure_rate = endpoint.removeprefix("http://"), failure_rate
+        self.requests, self.faults, self._random = [], [], random.Random(0)
+
+    def downloaded(self, folder):
+        return sum(size for method, path, size in self.requests if method == "GET" and f"/{folder}/" in path)
+
+    def serve(self):
+        proxy = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+            disable_nagle_algorithm = True
+
+            def relay(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                fault = (
+                    proxy._random.random() < proxy.failure_rate and ("500", "SlowDown", "cut")[len(proxy.faults) % 3]
+                )
+                proxy.faults += [fault] if fault else []
+                if fault in ("500", "SlowDown"):
+                    code = "InternalError" if fault == "500" else fault
+                    data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+                    status, headers = 500 if fault == "500" else 503, [("Content-Length", len(data))]
+                else:
+                    upstream = http.client.HTTPConnection(proxy.target)
+                    sent = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+                    upstream.request(self.command, self.path, body, sent)
+                    response = upstream.getresponse()
+                    status, data = response.status, response.read()
+                    dropped = ("transfer-encoding", "connection", "content-length")
+                    headers = [pair for pair in response.getheaders() if pair[0].lower() not in dropped]
+                    size = response.getheader("Content-Length", 0) if self.command == "HEAD" else len(data)
+                    headers.append(("Content-Length", size))
+                    upstream.close()
+                    proxy.requests.append((self.command, self.path, len(data)))
+                if fault == "cut":  # The server has done the work, and the client never learns of it.
+                    self.close_connection = True
+                    if not data:
+                        return
+                    data = data[: len(data) // 2]
+                self.send_response_only(status)
+                for name, value in headers:
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else data)
+
+            do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+
+            def log_message(self, *_):
+                pass
+
+        return serving(Handler)

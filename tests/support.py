@@ -1,0 +1,156 @@
+"""Helpers that tests share."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from filelock import FileLock
+
+from sft_core import open_dataset
+from sft_core.store import remote
+from sft_core.store.manifest import read_manifest
+from sft_core.store.storage import Store
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SFT = [sys.executable, "-m", "sft_core"]
+_ON_THE_HUB = {"smol": SMOL, "gpt2": "openai-community/gpt2"}
+
+
+def shared(name):
+    """A file of the public data, tools and reference scripts, which are kept beside the repository."""
+    if not SHARED.is_dir():
+        assert not os.environ.get("CI"), "CI needs ../shared"
+        pytest.skip("needs ../shared, with its public data and reference scripts")
+    (path,) = SHARED.glob(name)
+    return path
+
+
+@cache
+def tokenizer_path(name):
+    """smol, gpt2, sentencepiece, llama3 or qwen, in a folder that later runs reuse."""
+    folder = ROOT / ".cache" / "tokenizers"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / name / "tokenizer.json").exists():
+            if name in _ON_THE_HUB:
+                from transformers import AutoTokenizer
+
+                AutoTokenizer.from_pretrained(_ON_THE_HUB[name]).save_pretrained(folder / name)
+            else:
+                subprocess.run([sys.executable, shared("tools/make_tokenizers.py"), folder], check=True)
+    return str(folder / name)
+
+
+@cache
+def load_tokenizer(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer_path(name))
+
+
+def trl_template(name):
+    import trl
+
+    return Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja"
+
+
+def chat(*texts, system=None):
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return {"messages": ([] if system is None else [{"role": "system", "content": system}]) + messages}
+
+
+def chats(count, start=0):
+    return [
+        chat(f"What is {n} plus {n}?", f"It is {2 * n}." + " Surely." * (n % 17)) for n in range(start, start + count)
+    ]
+
+
+def write_jsonl(path, records):
+    lines = (record if isinstance(record, str) else json.dumps(record, ensure_ascii=False) for record in records)
+    Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return str(path)
+
+
+def read_jsonl(path):
+    data = Path(path).read_bytes()
+    return [json.loads(line) for line in (gzip.decompress(data) if str(path).endswith(".gz") else data).splitlines()]
+
+
+def stored_rows(url, split, version=None):
+    """Read with pyarrow alone."""
+    tables = [pq.read_table(pa.BufferReader(remote.read(file))) for file in open_dataset(url, version).files(split)]
+    return [row | {"split": split} for table in tables for row in table.to_pylist()]
+
+
+def trained_texts(row, tokenizer):
+    runs = groupby(row["labels"], key=lambda label: label != -100)
+    return [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]
+
+
+class Built:
+    """A finished build, with all that it stored."""
+
+    def __init__(self, summary):
+        self.summary, self.url, self.records = summary, summary.url, summary.records
+        self.train, self.val = stored_rows(self.url, "train"), stored_rows(self.url, "val")
+        self.rows = self.train + self.val
+        self.manifest = read_manifest(Store(self.url))
+        self.rejects = list(map(json.loads, Store(self.url).read(self.manifest.rejects.path).splitlines()))
+        assert self.records.read == self.records.kept + sum(self.records.rejected.values())
+        assert self.records.kept == len({(row["source"], row["origin"]) for row in self.rows})
+        for row in self.rows:
+            assert row["length"] == len(row["input_ids"]) == len(row["labels"]) <= self.manifest.max_length
+            assert max(row["labels"][1:]) >= 0
+
+    @property
+    def tokenizer(self):
+        key = self.manifest.tokenizer.key
+        if key not in _tokenizers:
+            _tokenizers[key] = open_dataset(self.url).tokenizer()
+        return _tokenizers[key]
+
+    @property
+    def texts(self):
+        return [self.tokenizer.decode(row["input_ids"]) for row in self.rows]
+
+    @property
+    def trained(self):
+        return [trained_texts(row, self.tokenizer) for row in self.rows]
+
+    @property
+    def losses(self):
+        return [(int(reject["origin"].rpartition(":")[2]), reject["reason"]) for reject in self.rejects]
+
+
+_tokenizers = {}
+
+
+def sft(*arguments, status=0, env=None, cwd=None):
+    """Run the command line as a user does."""
+    command = [*SFT, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def tiny_model(folder, tokenizer="smol", **options):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(load_tokenizer(tokenizer)), initializer_range=0.2, **sizes, **options)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    load_tokenizer(tokenizer).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,93 @@
+"""Each fast path against the plain one."""
+
+import datetime
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sft_core.encode import Encoder, Limits
+from sft_core.records import Ledger, Message, Record
+from sft_core.tokens import engine as engine_module
+from sft_core.tokens.engine import Engine
+from sft_core.tokens.resolve import Request, resolve
+from tests.support import read_jsonl, shared, tokenizer_path, trl_template
+
+PAIRS = [("smol", "smollm2"), ("llama3", "llama3_1"), ("qwen", "qwen3"), ("sentencepiece", "mistral")]
+TRICKY = [" ", "  ", "\n", "\r\n", "\x04", "▁", "e\u0301", "\u212b", "{0}", "Zq1Zq", "<|im_end|>", "<s>", "<|eot_id|>"]
+TRICKY += ["<think>", "</think>", "<tool_response>", "</tool_response>", "/no_think", "👩‍🔬", "日本", "word"]
+texts = st.lists(st.text(st.characters(codec="utf-8"), max_size=12) | st.sampled_from(TRICKY), max_size=6).map("".join)
+conversations = st.lists(st.tuples(texts, texts.filter(str.strip)), min_size=1, max_size=3)
+
+
+@cache
+def encoders(tokenizer, source):
+    bundle = resolve(Request(tokenizer_path(tokenizer), source, {}, datetime.date(2024, 1, 1)))
+    text, limits = bundle.files["tokenizer.json"].decode(), Limits(100_000, "split", "all-turns")
+    return [Encoder(Engine(text, fast), bundle.dialect, limits, fast) for fast in (True, False)]
+
+
+def assert_paths_agree(tokenizer, source, chats):
+    results = []
+    for encoder in encoders(tokenizer, source):
+        messages = [
+            [m for q, a in pairs for m in (Message("user", q), Message("assistant", a, True))] for pairs in chats
+        ]
+        ledger = Ledger()
+        rows = encoder([Record("chat", found) for found in messages], ledger).rows
+        results.append((rows.tokens.tolist(), rows.offsets.tolist(), rows.seams.tolist(), ledger.losses))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("tokenizer", "template"), PAIRS)
+@given(chats=st.lists(conversations, min_size=1, max_size=4))
+def test_the_fast_path_equals_the_plain_one_on_any_unicode(tokenizer, template, chats):
+    assert_paths_agree(tokenizer, trl_template(template).read_text(), chats)
+
+
+@pytest.mark.parametrize(("tokenizer", "template"), PAIRS)
+def test_real_chats_take_the_fast_path_and_agree(tokenizer, template, monkeypatch):
+    records = read_jsonl(shared("data/conversation_moss_en_zh.jsonl.gz"))[::12]
+    source = trl_template(template).read_text()
+    assert_paths_agree(tokenizer, source, [[(t["human"], t["assistant"]) for t in r["conversation"]] for r in records])
+    fast = encoders(tokenizer, source)[0]
+    assert fast.engine.is_fast
+    monkeypatch.setattr(Engine, "_marked_by_offsets", None)
+    fast.length([Message("user", "Warm"), Message("assistant", "up.", True)])
+    monkeypatch.setattr("sft_core.templates.turns.Turns.draft", None)
+    assert fast.length([Message("user", "Neither rendered"), Message("assistant", "nor offsets.", True)]) > 5
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "m.content | tojson",
+        "m.content ~ '!' * (m.content | length > 50)",
+        "m.content ~ ('!' if 'magic' in m.content else '')",
+        "m.content ~ ('!' if m.content == 'magic' else '')",
+        "m.content ~ ('!' if m.content.startswith('<a>') and m.content.endswith('</a>') else '')",
+        "m.content ~ ('!' if word in m.content else '')",
+    ],
+)
+def test_a_template_that_looks_at_the_text_is_rendered(expression):
+    source = "{% set word = 'hidden' %}{% for m in messages %}{{ " + expression + " }}{{ eos_token }}{% endfor %}"
+    chats = [[(text, text)] for text in ("magic", "a magic b", "<a>x</a>", "x" * 60, "a hidden b", "plain")]
+    assert_paths_agree("smol", source, chats)
+
+
+def test_an_engine_that_disagrees_with_tokenizers_is_dropped(monkeypatch):
+    with open(f"{tokenizer_path('smol')}/tokenizer.json", encoding="utf-8") as file:
+        text = file.read()
+    engine, honest = Engine(text), engine_module._fast_ids
+    expected = engine.ids(["Some text"] * 100).tokens
+
+    def wrong(*arguments):
+        rows = honest(*arguments)
+        return type(rows)(rows.tokens + 1, rows.offsets, rows.seams)
+
+    monkeypatch.setattr(engine_module, "_fast_ids", wrong)
+    assert np.array_equal(engine.ids(["Some text"] * 100).tokens, expected)
+    assert not engine.is_fast
+    assert not Engine(text).is_fast

@@ -1,0 +1,201 @@
+import json
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Config, MambaConfig
+
+from sft_core import SftError, Training, open_dataset
+from sft_core.store.storage import Store
+from sft_core.train.launch import train
+from sft_core.train.loss import micro_batches, real_tokens, sequence_losses, trained_tokens
+from tests.servers import running, wait_for
+from tests.support import SFT, chats, load_tokenizer, read_jsonl, sft, tiny_model
+
+
+@pytest.fixture(scope="module")
+def data(build):
+    return build(chats(60), template="plain", val_fraction=0.1, max_length=96)
+
+
+@pytest.fixture
+def run(data, model, tmp_path):
+    def run(name="out", url=data.url, **settings):
+        defaults = {"model": model, "out": tmp_path / name, "max_steps": 4, "learning_rate": 0.01, "batch_size": 4}
+        return train(url, None, Training(**defaults | settings))
+
+    return run
+
+
+def curve(out, name="loss"):
+    return [line[name] for line in read_jsonl(Path(out) / "metrics.jsonl") if name in line]
+
+
+def assert_same_weights(first, second):
+    weights = [load_file(Path(folder) / "model.safetensors") for folder in (first, second)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_run_leaves_a_model_that_loads_with_its_template_metrics_and_source(run, data, model):
+    result = run(max_steps=20, checkpoint_every=5, eval_every=10, warmup_fraction=0.1)
+    out = Path(result.out)
+    assert result.val_loss < result.val_loss_before
+    for folder, expected in ((model, result.val_loss_before), (out, result.val_loss)):
+        (batch,) = open_dataset(data.url).loader("val", 99)
+        assert AutoModelForCausalLM.from_pretrained(folder)(**batch).loss.item() == pytest.approx(expected, rel=1e-5)
+    assert AutoTokenizer.from_pretrained(out).chat_template == data.tokenizer.chat_template
+    assert json.loads((out / "training.json").read_text())["dataset_version"] == data.summary.version
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-00000015", "step-00000020"]
+    assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+    rates = curve(out, "learning_rate")
+    assert rates[0] < rates[1] < rates[2] == 0.01 > rates[10] > rates[-1]
+    assert (len(curve(out, "val_loss")), len(curve(out, "tokens_per_second"))) == (3, 20)
+
+
+def test_the_loss_is_divided_by_the_trained_tokens_of_the_whole_batch():
+    def network(input_ids, **_):  # After token 0 the loss of target 0 is 4, and after token 1 it is 0.
+        right = torch.where(input_ids == 0, torch.tensor(-4.0).exp(), 1.0)
+        return SimpleNamespace(logits=torch.stack([right, 1 - right], -1).log())
+
+    batch = {
+        "input_ids": torch.tensor([[0] * 4, [1] * 4]),
+        "labels": torch.tensor([[-100, 0, -100, -100], [-100, 0, 0, 0]]),
+    }
+    total = sum(sequence_losses(network, piece, "cpu").sum() for piece in micro_batches(batch, 1))
+    assert total / trained_tokens(batch) == pytest.approx(1.0)
+
+
+def test_two_ranks_one_rank_and_accumulation_give_one_curve(run):
+    single = run("single")
+    others = [
+        run("accumulated", batch_size=1, global_batch_size=4, gradient_checkpointing=True),
+        run("two", batch_size=1, global_batch_size=4, nproc=2),
+    ]
+    for other in others:
+        for name in ("loss", "val_loss", "grad_norm"):
+            assert curve(other.out, name) == pytest.approx(curve(single.out, name), rel=1e-4)
+
+
+@pytest.mark.parametrize(("ending", "nproc"), [(signal.SIGKILL, 1), (signal.SIGTERM, 2)])
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_path, ending, nproc):
+    model = tiny_model(tmp_path / "model", attention_dropout=0.2)
+    every = 3 if ending == signal.SIGKILL else 1000
+    settings = {
+        "model": model,
+        "max_steps": 24,
+        "batch_size": 4,
+        "learning_rate": 0.01,
+        "nproc": nproc,
+        "eval_every": 2,
+    }
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (settings | {"checkpoint_every": every}).items()]
+    arguments, log = ["train", data.url, "--out", tmp_path / "broken", *flags, "--direct", "--json"], tmp_path / "log"
+    with running([*SFT, *arguments], log) as process:
+        wait_for(lambda: "step 6:" in log.read_text() or process.poll(), "six steps", pause=0.01)
+        process.send_signal(ending)
+        assert process.wait(120) == (143 if ending == signal.SIGTERM else -9), log.read_text()
+    resumed, whole = run("broken", **settings), run("whole", **settings)
+    assert 3 <= resumed.resumed_from < resumed.steps == 24
+    assert_same_weights(resumed.out, whole.out)
+    assert curve(resumed.out) == curve(whole.out)
+
+
+def test_checkpoints_on_s3_resume_and_another_run_is_refused(run, bucket, build):
+    assert run(out=bucket, max_steps=2).resumed_from == 0
+    Store(bucket).write("checkpoints/step-00000003/state.pt", b"half written")
+    assert run(out=bucket).resumed_from == 2
+    assert run(out=bucket).resumed_from == 4
+    assert Store(bucket).read("model.safetensors")
+    with pytest.raises(SftError, match=r"learning_rate was 0.01 and is now 0.5; global_batch_size was 4 and is now 2"):
+        run(out=bucket, learning_rate=0.5, batch_size=2)
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_a_newer_version(run, build, tmp_path):
+    url = build(chats(8), out=tmp_path / "data").url
+    assert run(url=url, max_steps=1).val_loss is None
+    build(chats(9), out=url)
+    with pytest.raises(SftError, match="finished on version"):
+        run(url=url, max_steps=1)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_lora_trains_the_rows_of_a_new_stop_token_and_generation_stops_on_it(run, build, tmp_path, tied):
+    data = build(chats(16), "gpt2", template="chatml")
+    base = tiny_model(tmp_path / "base", "gpt2", tie_word_embeddings=tied, eos_token_id=50256)
+    stop = data.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    folders = [run(f"out{steps}", data.url, model=base, lora_rank=2, max_steps=steps).out for steps in (1, 3)]
+    early, late = map(AutoModelForCausalLM.from_pretrained, folders)
+    for layer in ("get_input_embeddings", "get_output_embeddings"):
+        moved = (getattr(early, layer)().weight != getattr(late, layer)().weight).any(1).nonzero().flatten().tolist()
+        assert stop in moved
+        assert len(moved) <= 2
+    assert GenerationConfig.from_pretrained(folders[1]).eos_token_id == [stop, 50256]
+    original = AutoModelForCausalLM.from_pretrained(base)
+    original.resize_token_embeddings(len(data.tokenizer))
+    adapted, ids = (
+        peft.PeftModel.from_pretrained(original, f"{folders[1]}/adapter"),
+        torch.tensor([data.rows[0]["input_ids"]]),
+    )
+    torch.testing.assert_close(adapted(ids).logits, late(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_packing_gives_the_same_validation_loss_and_bf16_nearly(run, data):
+    padded, packed, rough = (
+        run("a", max_steps=1),
+        run("b", max_steps=1, batching="packing"),
+        run("c", max_steps=1, precision="bf16", lora_rank=2),
+    )
+    assert packed.val_loss_before == pytest.approx(padded.val_loss_before, rel=1e-5)
+    assert padded.val_loss_before != rough.val_loss_before == pytest.approx(padded.val_loss_before, rel=0.01)
+    assert (
+        sum(map(real_tokens, open_dataset(data.url).loader("val", 2, "packing"))) == data.summary.splits["val"].tokens
+    )
+
+
+def test_a_model_that_does_not_suit_the_dataset_is_refused_before_the_first_step(run, tmp_path):
+    def saved(name, config):
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    size = len(load_tokenizer("smol"))
+    cases = {
+        "do not share a tokenizer": {"model": tiny_model(tmp_path / "other", "gpt2")},
+        "has 100 tokens": {"model": saved("small", GPT2Config(vocab_size=100, n_embd=4, n_layer=1, n_head=1))},
+        "takes 8 tokens": {
+            "model": saved("short", GPT2Config(vocab_size=size, n_embd=4, n_layer=1, n_head=1, n_positions=8))
+        },
+        "see each other": {
+            "model": saved("mamba", MambaConfig(vocab_size=size, hidden_size=8, num_hidden_layers=1)),
+            "batching": "packing",
+        },
+        "Cannot load the model": {"model": tmp_path},
+        "do not fill one batch": {"batch_size": 999},
+    }
+    for message, settings in cases.items():
+        with pytest.raises(SftError, match=message):
+            run(**settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_row(run, build, tmp_path):
+    data = build([*chats(3), {"prompt": "zebra", "completion": "stripes"}], template="plain")
+    network = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path / "nan"))
+    network.get_input_embeddings().weight.data[data.rows[3]["input_ids"][0]] = torch.nan
+    network.save_pretrained(tmp_path / "nan")
+    with pytest.raises(SftError, match=r"not finite at step 1, in the rows from \S+jsonl:4\. "):
+        run(url=data.url, model=tmp_path / "nan")
+
+
+def test_trl_trains_on_the_shards_with_none_of_our_code(data, model, tmp_path):
+    from datasets import load_dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = load_dataset("parquet", data_files=sft("files", data.url).stdout.split(), split="train")
+    config = SFTConfig(tmp_path, max_steps=2, use_cpu=True, bf16=False, report_to=[], save_strategy="no")
+    trainer = SFTTrainer(model, config, train_dataset=rows)
+    assert trainer.data_collator([trainer.train_dataset[0]])["labels"][0].tolist() == data.train[0]["labels"]
+    assert 0 < trainer.train().training_loss < 20
