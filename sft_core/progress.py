@@ -9,7 +9,7 @@ class Event(NamedTuple):
     stage: str
     advance: int = 0
     total: int | None = None
-    """Set when the stage begins."""
+    """Set when the stage begins: 0 if its size is unknown."""
     metrics: dict[str, float] | None = None
     message: str | None = None
 

@@ -15,7 +15,7 @@ from sft_core.hashing import key_of
 from sft_core.recipe import Recipe
 from sft_core.store.remote import absolute
 from sft_core.tasks import artifacts
-from sft_core.tasks.policy import opaque, step
+from sft_core.tasks.policy import step
 
 PUBLISHED_EVENT = "sft.dataset.published"
 
@@ -78,7 +78,7 @@ def mapping(count: int | None, dask: str | None) -> Iterator[Mapper]:
 
     def map_task(task: Task[..., Any], items: Sequence[Any], stage: str) -> list[Any]:
         parameter = task.fn.__code__.co_varnames[0]
-        futures = [runner.submit(task, {parameter: opaque(item)}) for item in items]
+        futures = [runner.submit(task, {parameter: item}) for item in items]
         try:
             results = []
             for item, future in zip(items, futures, strict=True):

@@ -1,6 +1,7 @@
 """Encodes partitions into the cache. This is what workers spend their time on."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from sft_core.ingest.readers import Reader
 from sft_core.recipe import Source
 from sft_core.store.storage import Store
 from sft_core.tokens.engine import Engine
-from sft_core.tokens.resolve import Dialect
+from sft_core.tokens.resolve import Dialect, Request, resolve
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,27 @@ def encode_partitions(workload: Workload) -> None:
         _encode(partition, store, encoder, workload.job.rules)
 
 
-def _encoder(job: Job) -> Encoder:
+def warm_up(request: Request) -> None:
+    """Load the tokenizer ahead of need, for a worker that has time to spare."""
+    bundle = resolve(request)
+    _engine(bundle.key, lambda: bundle.files["tokenizer.json"])
+
+
+def _engine(key: str, read: Callable[[], bytes]) -> Engine:
     """Loading a tokenizer takes longer than encoding a partition, so a process keeps its last few."""
-    name = repr((job.tokenizer_key, job.dialect, job.rules.limits))
     with _loading:
-        if job.tokenizer_key not in _engines:
+        if key not in _engines:
             if len(_engines) >= _KEPT:
                 _engines.clear()
                 _encoders.clear()
-            text = Store(job.out).read(f"tokenizers/{job.tokenizer_key}/tokenizer.json").decode()
-            _engines[job.tokenizer_key] = Engine(text)
-        return _encoders.setdefault(name, Encoder(_engines[job.tokenizer_key], job.dialect, job.rules.limits))
+            _engines[key] = Engine(read().decode())
+        return _engines[key]
+
+
+def _encoder(job: Job) -> Encoder:
+    engine = _engine(job.tokenizer_key, lambda: Store(job.out).read(f"tokenizers/{job.tokenizer_key}/tokenizer.json"))
+    name = repr((job.tokenizer_key, job.dialect, job.rules.limits))
+    return _encoders.setdefault(name, Encoder(engine, job.dialect, job.rules.limits))
 
 
 def _encode(partition: Partition, store: Store, encoder: Encoder, rules: Rules) -> None:

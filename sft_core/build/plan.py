@@ -60,7 +60,7 @@ def check_reachable(recipe: Recipe) -> None:
 
 
 def make_plan(recipe: Recipe) -> Plan:
-    progress.report(progress.Event("plan"))
+    progress.report(progress.Event("plan", total=0))
     started, store, sources = time.time(), Store(recipe.out), complete_sources(recipe)
     latest = read_if_whole(store, LATEST, Latest)
     resolving = workers.submit(resolve, Request.of(recipe))

@@ -36,7 +36,13 @@ def default_count() -> int:
 
 @contextlib.contextmanager
 def pool(count: int | None) -> Iterator[None]:
-    """Inside this, `submit` uses worker processes. Elsewhere, as on a Dask worker, it runs the work in place."""
+    """Inside this, `submit` uses worker processes. Elsewhere, as on a Dask worker, it runs the work in place.
+
+    A pool that is open already is used as it is.
+    """
+    if _pool.get() is not None:
+        yield
+        return
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def relay() -> None:

@@ -1,5 +1,7 @@
 """The `sft` command. Commands import what they need when they run, so that the quick ones stay quick."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -36,6 +38,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Results are UTF-8, whatever the locale says.
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Prefect and transformers import millions of objects. Scanning them for cycles costs seconds, also at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="sft")
     except SftError as error:

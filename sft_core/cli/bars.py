@@ -24,9 +24,9 @@ def showing_progress(console: Console, first: str) -> Iterator[None]:
         nonlocal task, logged
         if event.message:
             say(console, event.message)
-        elif event.total is not None or not (event.advance or event.metrics):
+        elif event.total is not None:
             bars.remove_task(task)
-            task = bars.add_task(event.stage, total=event.total, completed=event.advance, detail="")
+            task = bars.add_task(event.stage, total=event.total or None, completed=event.advance, detail="")
         elif event.metrics and "val_loss" in event.metrics:
             say(console, f"step {event.metrics['step']:.0f}: validation loss {event.metrics['val_loss']:.4f}")
         elif (bar := next(iter(bars.tasks), None)) and bar.description == event.stage:

@@ -63,18 +63,22 @@ def prepare(given: RecipeValues, direct: Direct = False, dask: Dask = None, json
         raise SftError("--dask runs through Prefect. Leave out --direct or --dask.")
     from sft_core.build import workers
     from sft_core.build.direct import build
+    from sft_core.build.partition import warm_up
     from sft_core.build.plan import check_reachable
     from sft_core.cli.bars import showing_progress
     from sft_core.cli.prefect_setup import prefect_server
     from sft_core.report import terminal
+    from sft_core.tokens.resolve import Request
 
     out, err = terminal.make_console(), terminal.make_console(stderr=True)
-    with showing_progress(err, "start"):
+    check_reachable(recipe)
+    count = 1 if dask else recipe.workers or workers.default_count()
+    with showing_progress(err, "start"), workers.pool(count):
         if direct:
-            with workers.pool(recipe.workers):
-                summary = build(recipe)
+            summary = build(recipe)
         else:
-            check_reachable(recipe)
+            for _ in range(count):  # Prefect takes seconds to start, on one core.
+                workers.submit(warm_up, Request.of(recipe))
             with prefect_server():
                 from sft_core.flows import prepare_flow
 

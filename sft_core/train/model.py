@@ -33,7 +33,7 @@ def load_model(settings: Training, manifest: Manifest, tokenizer: Any, bf16: boo
         model.resize_token_embeddings(len(tokenizer))
         progress.report(progress.Event("train", message=f"Resized the embeddings to {len(tokenizer):,} tokens."))
     if settings.gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.activation_checkpointing_enable()
     return _with_lora(model, settings.lora_rank, manifest) if settings.lora_rank else model
 
 

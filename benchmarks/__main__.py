@@ -1,0 +1,39 @@
+"""`make bench`, or `python -m benchmarks [NAME[:SIZE[:FAMILY]] ...]`."""
+
+import os
+import sys
+import tempfile
+
+from benchmarks import chunk, loader, prepare, scale
+from tests.servers import QUIET
+from tests.support import ROOT, SHARED
+
+BENCHMARKS = {
+    "prepare": lambda folder, megabytes=50, family="smol": prepare.run(folder, int(megabytes), family),
+    "chunk": chunk.run,
+    "loader": lambda folder, megabytes=50: loader.run(folder, int(megabytes)),
+    "bounds": lambda folder, megabytes=500: loader.run_bounds(folder, int(megabytes)),
+    "scale": lambda folder, megabytes=100: scale.run(folder, int(megabytes)),
+    "driver": lambda folder, rows=1_000_000: scale.run_driver(folder, int(rows)),
+}
+
+
+def main(requests: list[str]) -> None:
+    if not SHARED.is_dir():
+        sys.exit("The benchmarks need ../shared, with its public data, corpus maker and reference scripts.")
+    if unknown := [request for request in requests if request.partition(":")[0] not in BENCHMARKS]:
+        sys.exit(f"There is no benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.")
+    folder = ROOT / ".cache" / "bench"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # Prefect's database is kept between runs, as a user's is. The first run ever also creates it.
+        os.environ.update(QUIET, SFT_CACHE_DIR=scratch, PREFECT_HOME=str(folder / "prefect"))
+        for name in ("PREFECT_API_URL", "TOKENIZERS_PARALLELISM"):
+            os.environ.pop(name, None)
+        for request in requests:
+            name, *arguments = request.split(":")
+            for line in BENCHMARKS[name](folder, *arguments):
+                print(line, flush=True)
+
+
+main(sys.argv[1:] or ["prepare", "chunk", "loader"])

@@ -1,0 +1,56 @@
+"""Runs a whole command, and measures it with all the processes that it starts."""
+
+import contextlib
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.support import SHARED
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+    """The largest sum of the resident memory of all the processes, which counts shared pages for each."""
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.cpu_seconds:.0f} CPU s, {self.peak_mb:,.0f} MB"
+
+
+def measure(*command: object, cwd: Path | None = None) -> Measured:
+    def cpu() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started, cpu_before, peak = time.perf_counter(), cpu(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=errors, cwd=cwd)
+        while True:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                status = process.wait(0.1)
+                break
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            raise RuntimeError(f"{command} failed:\n{errors.read()[-3000:]}")
+        return Measured(seconds, cpu() - cpu_before, peak / 1e6, output.read())
+
+
+def chat_corpus(folder: Path, megabytes: int) -> Path:
+    path = folder / f"chat-{megabytes}.jsonl"
+    if not path.exists():
+        maker = SHARED / "tools" / "make_corpus.py"
+        subprocess.run([sys.executable, maker, "chat", str(megabytes), path.with_suffix(".part")], check=True)
+        path.with_suffix(".part").rename(path)
+    return path

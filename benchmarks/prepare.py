@@ -1,0 +1,78 @@
+"""`sft prepare` against TRL, whole command against whole command."""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from transformers import AutoTokenizer
+
+from benchmarks.measure import chat_corpus, measure
+from sft_core import open_dataset
+from tests.support import SFT, SHARED, chat, read_jsonl, tokenizer_path, trl_template, write_jsonl
+
+TEMPLATES = {"smol": "smollm2", "llama3": "llama3", "qwen": "qwen3"}
+
+
+def real_chats(folder: Path) -> Path:
+    """The public chat files as they are, with nothing repeated, in the one schema that TRL reads."""
+    data = SHARED / "data"
+    records = read_jsonl(data / "messages_gsm8k_en.jsonl.gz")
+    for path in sorted(data.glob("conversation_*")):
+        for record in read_jsonl(path):
+            records.append(chat(*(turn[side] for turn in record["conversation"] for side in ("human", "assistant"))))
+    for record in json.loads((data / "alpaca_en.json").read_bytes()):
+        records.append(chat(f"{record['instruction']}\n{record['input']}".strip(), record["output"]))
+    return Path(write_jsonl(folder / "real.jsonl", records))
+
+
+def run(folder: Path, megabytes: int, family: str) -> Iterator[str]:
+    """0 megabytes: the real files."""
+    source = chat_corpus(folder, megabytes) if megabytes else real_chats(folder)
+    tokenizer, template = tokenizer_path(family), trl_template(TEMPLATES[family])
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        options = [source, "--tokenizer", tokenizer, "--template", template, "--max-length", 8192, "--json"]
+        flow = measure(*SFT, "prepare", *options, "--out", f"{scratch}/flow")
+        direct = measure(*SFT, "prepare", *options, "--out", f"{scratch}/direct", "--direct")
+        peer = measure(sys.executable, "-m", "benchmarks.peer_trl", source, f"{scratch}/trl", tokenizer, template)
+        assert json.loads(flow.output)["version"] == json.loads(direct.output)["version"]
+        agreement = compare(f"{scratch}/flow", f"{scratch}/trl/train.parquet", tokenizer, family == "qwen")
+    yield f"prepare {source.stat().st_size / 1e6:,.0f} MB of {'generated' if megabytes else 'real'} chat, {template.stem}"
+    yield f"  TRL           {peer}"
+    yield f"  sft           {flow}: {peer.seconds / flow.seconds:.1f} times as fast"
+    yield f"  sft --direct  {direct}: {peer.seconds / direct.seconds:.1f} times as fast"
+    yield f"  {agreement}"
+
+
+def compare(url: str, theirs: str, tokenizer: str, rewrites_history: bool) -> str:
+    """Line by line. TRL also trains the newline after a stop token, and truncates a chat that we split."""
+    newline = AutoTokenizer.from_pretrained(tokenizer).encode("\n", add_special_tokens=False)[0]
+
+    def digests(path: str, *extra: str) -> Iterator[tuple[int, int, str | None]]:
+        for batch in pq.ParquetFile(path).iter_batches(2048, columns=["input_ids", "labels", *extra]):
+            for row in range(len(batch)):
+                ids, labels = (batch[name][row].values.to_numpy().astype(np.int32) for name in ("input_ids", "labels"))
+                labels[labels == newline] = -100
+                yield hash((ids.tobytes(), labels.tobytes())), len(ids), batch["origin"][row].as_py() if extra else None
+
+    dataset, ours = open_dataset(url), {}
+    for path in dataset.files("train") + dataset.files("val"):
+        for digest, _, origin in digests(path, "origin"):
+            ours.setdefault(int(str(origin).rpartition(":")[2]), []).append(digest)
+    outcomes: Counter[str] = Counter()
+    for line, (digest, length, _) in enumerate(digests(theirs), 1):
+        if ours.get(line) == [digest]:
+            outcomes["agree in ids and labels"] += 1
+        elif length == 8192:
+            outcomes["are over-long"] += 1
+        elif line not in ours:
+            outcomes["are duplicates"] += 1
+        else:
+            assert rewrites_history, f"line {line} differs"
+            assert len(ours[line]) > 1, f"line {line} differs"
+            outcomes["take a row a turn, as they are served"] += 1
+    return "Of the chats, " + ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()) + "."
