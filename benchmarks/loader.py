@@ -67,4 +67,5 @@ def run_bounds(folder: Path, megabytes: int) -> Iterator[str]:
             stored = sum(shard.size for shard in read_manifest(Store(s3)).shards if shard.split == "train")
             with proxy.serve() as os.environ["AWS_ENDPOINT_URL"]:
                 peak = epoch(summary, "padding")["peak"]
-        yield f"  {size:,} MB of chat: downloads {proxy.downloaded('shards') / stored:.3f} times the shards, {peak:,.0f} MB"
+        ratio = proxy.downloaded("shards") / stored
+        yield f"  {size:,} MB of chat: downloads {ratio:.3f} times the shards, and peaks at {peak:,.0f} MB"

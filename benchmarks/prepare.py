@@ -41,7 +41,8 @@ def run(folder: Path, megabytes: int, family: str) -> Iterator[str]:
         peer = measure(sys.executable, "-m", "benchmarks.peer_trl", source, f"{scratch}/trl", tokenizer, template)
         assert json.loads(flow.output)["version"] == json.loads(direct.output)["version"]
         agreement = compare(f"{scratch}/flow", f"{scratch}/trl/train.parquet", tokenizer, family == "qwen")
-    yield f"prepare {source.stat().st_size / 1e6:,.0f} MB of {'generated' if megabytes else 'real'} chat, {template.stem}"
+    kind = "generated" if megabytes else "real"
+    yield f"prepare {source.stat().st_size / 1e6:,.0f} MB of {kind} chat, {template.stem}"
     yield f"  TRL           {peer}"
     yield f"  sft           {flow}: {peer.seconds / flow.seconds:.1f} times as fast"
     yield f"  sft --direct  {direct}: {peer.seconds / direct.seconds:.1f} times as fast"

@@ -67,5 +67,5 @@ def run_driver(folder: Path, rows: int) -> Iterator[str]:
             peaks.append(
                 1024 * int(measure(sys.executable, "-c", code, source, scratch, tokenizer_path("smol")).output)
             )
-    yield f"the driver peaks at {peaks[0] / 1e6:,.0f} MB with {rows:,} rows, and {peaks[1] / 1e6:,.0f} MB with {4 * rows:,}"
-    yield f"  {(peaks[1] - peaks[0]) / (3 * rows):.0f} bytes a row"
+    yield f"the driver peaks at {peaks[0] / 1e6:,.0f} MB with {rows:,} rows"
+    yield f"  and {peaks[1] / 1e6:,.0f} MB with {4 * rows:,}: {(peaks[1] - peaks[0]) / (3 * rows):.0f} bytes a row"

@@ -26,7 +26,7 @@ def _private_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
-    """Build in this process, from records or sources. Nothing goes to validation and no reject is fatal, unless asked."""
+    """Build in this process, from records or sources. By default there is no validation and no fatal reject."""
     from sft_core import Recipe
     from sft_core.build import direct, plan
 

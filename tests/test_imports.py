@@ -41,7 +41,9 @@ def test_an_unguarded_script_prepares_once_and_no_process_imports_torch_or_prefe
 
 @pytest.mark.parametrize("command", ["--help", "files", "inspect"])
 def test_quick_commands_import_nothing_heavy(build, command):
-    code = f"import atexit, sys, sft_core.cli\natexit.register(lambda: print({HEAVY} & set(sys.modules)))\nsft_core.cli.main()"
+    code = (
+        f"import atexit, sys, sft_core.cli as c\natexit.register(lambda: print({HEAVY} & {{*sys.modules}}))\nc.main()"
+    )
     assert python(["-c", code], command, build(chats(3)).url) == "set()"
 
 

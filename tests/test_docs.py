@@ -1,0 +1,64 @@
+"""Runs the manual's `bash`, `python` and `yaml` blocks. `sh` blocks need a cluster or run forever."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from sft_core import Recipe, Source, Training
+from sft_core.build import direct
+from sft_core.templates import builtin
+from tests.servers import BIN
+from tests.support import ROOT, SMOL
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(bash|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.stem
+)
+def test_the_examples_run(page, tmp_path, monkeypatch, build, bucket, model):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    monkeypatch.setattr(builtin, "_templates", dict(builtin._templates))
+    build(sources=["examples/chat.jsonl"], out="data", val_fraction=0.2)
+    for language, code in BLOCK.findall(page.read_text("utf-8")):
+        # For speed: a tiny model with the same tokenizer, and no temporary Prefect server.
+        code = re.sub(r"^(sft (?:prepare|train)) ", r"\1 --direct ", code.replace(SMOL, model), flags=re.MULTILINE)
+        code = code.replace("s3://my-bucket", bucket)
+        if language == "bash":
+            done = subprocess.run(["bash", "-euc", code], capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+        elif language == "python":
+            exec(code, {})
+        else:
+            (tmp_path / "recipe.yaml").write_text(code)
+            assert direct.build(Recipe.from_file("recipe.yaml")).records.rejected == {}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+            target = page.parent / path
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], f"{page.name}: {anchor}"
+
+
+def test_every_setting_template_and_reason_is_documented():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("sft_core/**/*.py"))
+    reasons = set(re.findall(r'(?:RecordError\(\s*|drop_part\([\w.]+, |notes\[)"(\w+)"', source))
+    expected = {
+        "recipes": [*Recipe.model_fields, *Source.model_fields],
+        "training": Training.model_fields,
+        "templates": builtin.template_names(),
+        "inputs": reasons,
+    }
+    for page, names in expected.items():
+        text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+        assert [name for name in names if f"`{name}`" not in text] == []
