@@ -45,7 +45,8 @@ class Cleaner:
                 message.extra["reasoning_content"] = strip_all(message.extra["reasoning_content"], self.strip)
             blank = not text or text.isspace()
             if not message.train:
-                asked = asked or not blank
+                # A system prompt can prompt an answer, but cannot stand in for a question that is there and empty.
+                asked = not blank or (asked and not (index == 1 and message.role == "user"))
             elif blank and not (message.extra and "tool_calls" in message.extra):
                 raise RecordError("empty_answer", f"message {index + 1} is an empty answer. Fill it in or remove it.")
             elif asked:

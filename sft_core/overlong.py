@@ -14,14 +14,17 @@ def split_chat(
 ) -> tuple[list[list[Message]], list[int]]:
     """Cut a chat between turns. Returns the pieces, and the indexes of the answers that fit in none.
 
-    A piece opens with the system prompt and a user turn. Each answer is trained in one piece, after as many whole
-    exchanges as fit. The opening only ever moves forward, so this makes at most two measurements a turn.
+    A piece opens with the system prompts so far and a user turn. Each answer is trained in one piece, after as many
+    whole exchanges as fit. The opening only ever moves forward, so this makes at most two measurements a turn.
     """
     lead = next(index for index, message in enumerate(messages) if message.role != "system")
 
+    rules = [index for index, message in enumerate(messages) if message.role == "system"]
+
     def piece(opening: int, answers: list[int]) -> list[Message]:
         body = enumerate(messages[opening : answers[-1] + 1], opening)
-        return messages[:lead] + [m.as_context() if keep_history and n not in answers else m for n, m in body]
+        systems = [messages[index] for index in rules if index < opening]
+        return systems + [m.as_context() if keep_history and n not in answers else m for n, m in body]
 
     openings, placed, dropped = [lead], [], []
     for index, message in enumerate(messages[lead:], lead):

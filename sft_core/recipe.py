@@ -62,6 +62,12 @@ class Reading(Settings):
         unknown = sorted(set(columns) - FIELDS)[0]
         raise ValueError(f'"{unknown}" is no field. Write FIELD: COLUMN, with one of: {", ".join(sorted(FIELDS))}')
 
+    @field_validator("columns", "roles", "template_kwargs", check_fields=False)
+    @classmethod
+    def _in_one_order(cls, mapping: dict[str, Any]) -> dict[str, Any]:
+        """So that reordering a recipe's lines does not change the version."""
+        return dict(sorted(mapping.items()))
+
     @field_validator("prompt")
     @classmethod
     def _has_placeholder(cls, prompt: str | None) -> str | None:
@@ -154,7 +160,7 @@ def read_recipe_file(path: str | Path) -> dict[str, Any]:
         values = yaml.safe_load(Path(path).read_bytes())
     except OSError as error:
         raise SftError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or first_line(error)
         raise SftError(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from sft_core.hashing import uniform
 from sft_core.recipe import Recipe, Source
@@ -35,32 +36,30 @@ def assign(records: pl.DataFrame, sources: Sequence[Source], recipe: Recipe) -> 
         # With a named group column, equal content can have different groups.
         matches = groups.is_in(held["group"].implode()) | records["low"].is_in(held["low"].implode())
         leaks = matches.to_numpy() & ~pinned_val
-    val = (
-        pinned_val
-        | groups.is_in(_validation_groups(records, pinned_train, pinned_val | leaks, recipe).implode()).to_numpy()
-    )
-
-    index = np.arange(len(records), dtype=np.uint32)
-    twin = index
-    if recipe.dedup:
-        contenders = records.select("high", "low", leaks=pl.Series(leaks), index=pl.Series(index))
-        twin = contenders.select(pl.col("index").first().over("high", "low", "leaks")).to_series().to_numpy()
-
+    chosen = _validation_groups(records.filter(~pinned_val), pinned_train[~pinned_val], recipe)
+    val = pinned_val | (groups.is_in(chosen.implode()).to_numpy() & ~leaks)
     weight = np.where(val, 1.0, np.array([s.weight for s in sources])[source])
     copies = (weight // 1 + (uniform(records["high"].to_numpy(), "weight", recipe.seed) < weight % 1)).astype(np.uint32)
+
+    # Of equal records, the first that is trained on wins. Without dedup it still displaces those in validation, which
+    # only a named group column can put on the other side.
+    index = np.arange(len(records), dtype=np.uint32)
+    present = ~leaks & (copies > 0)
+    rank = np.where(present, index + (val.astype(np.uint64) << 32), 1 << 33)
+    best = records.select("high", "low", rank=pl.Series(rank)).select(pl.col("rank").min().over("high", "low"))
+    winner = best.to_series().to_numpy().astype(np.uint32)
+    twin = np.where(present & (recipe.dedup | (val & ~val[winner])), winner, index)
     lost = pl.when(pl.Series(leaks)).then(pl.lit(LEAK)).when(pl.Series(twin != index)).then(pl.lit(DUPLICATE))
     reason = lost.when(pl.col("copies") == 0).then(pl.lit(SAMPLED_OUT)).cast(pl.Enum(CHOSEN_LOSSES))
     fates = pl.DataFrame({"val": val, "copies": copies, "twin": twin}).with_columns(reason=reason)
     return fates.with_columns(copies=pl.when(pl.col("reason").is_null()).then("copies").otherwise(0))
 
 
-def _validation_groups(
-    records: pl.DataFrame, pinned_train: np.ndarray, settled: np.ndarray, recipe: Recipe
-) -> pl.Series:
+def _validation_groups(records: pl.DataFrame, pinned_train: NDArray[np.bool_], recipe: Recipe) -> pl.Series:
     draws = uniform(records["group"].to_numpy(), "split", recipe.seed)
     candidates = (
         records.select("source", "group", draw=pl.Series(draws), barred=pl.Series(pinned_train))
-        .filter((draws < recipe.val_fraction) & ~settled)
+        .filter(draws < recipe.val_fraction)
         .unique(["source", "group"])
     )
     within_cap = pl.col("draw").rank("min").over("source") <= (recipe.max_val or len(records))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from prefect import Task, get_run_logger
 from prefect.events import emit_event
+from prefect.events.worker import EventsWorker
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from sft_core import progress
@@ -18,6 +19,7 @@ from sft_core.tasks import artifacts
 from sft_core.tasks.policy import step
 
 PUBLISHED_EVENT = "sft.dataset.published"
+LAST_ANNOUNCED = "cache/last-announced"
 
 
 def dataset_resource(url: str) -> dict[str, Any]:
@@ -53,10 +55,15 @@ def write_shard(job: shard.ShardJob) -> shard.Written:
 
 @step("publish")
 def publish_version(planned: plan.Plan, selection: select.Selection, written: list[shard.Written]) -> publish.Summary:
+    # The note outlives a run that dies between publishing and announcing, so that the next one announces for it.
+    announced = planned.store.read_if_present(LAST_ANNOUNCED) or (planned.previous or "none").encode()
+    planned.store.write(LAST_ANNOUNCED, announced)
     summary = publish.publish(planned, selection, written)
-    if summary.published:
+    if summary.version != announced.decode():
         resource = dataset_resource(summary.url) | {"prefect.resource.name": summary.url}
         emit_event(PUBLISHED_EVENT, resource, payload={"uri": summary.url, "version": summary.version})
+        EventsWorker.instance().wait_until_empty()
+    planned.store.remove([LAST_ANNOUNCED])
     logger = get_run_logger()
     for warning in summary.warnings:
         logger.warning("%s", warning)

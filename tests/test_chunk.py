@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sft_core import Recipe, Source
+from sft_core import Recipe, SftError, Source
+from sft_core.build.dry import DryRun
 from sft_core.build.stages import Rules
 from sft_core.chunk import Chunker
 from sft_core.encode import Encoder
@@ -146,3 +147,9 @@ def test_sft_chunk_writes_a_seeded_shuffle_and_lists_losses(tmp_path):
     assert {"src": "あ3", "trg": "a3"} in chunks
     assert [chunk["trg"] for chunk in chunks] != [chunk["trg"] for chunk in other]
     assert Counter(chunk["origin"] for chunk in other) == {f"{source}:{n}": 2 for n in range(1, 21)}
+
+
+def test_sft_chunk_does_not_overwrite_its_input(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"src": "あ", "trg": "a", "id": 1}])
+    with pytest.raises(SftError, match="one of the inputs"):
+        DryRun(Recipe(sources=[source], out=source, tokenizer=tokenizer_path("smol")), fast=False).write_chunks(False)

@@ -60,3 +60,9 @@ def test_text_is_cut_into_windows_with_eos_only_at_its_end(build, name, limit):
     ]
     if name == "sentencepiece":
         assert all(row["input_ids"][0] == tokenizer.bos_token_id and row["labels"][0] == -100 for row in built.rows)
+
+
+def test_a_piece_keeps_a_system_message_from_the_middle_of_the_chat(build):
+    record = chat("a", "word " * 30, "b", "word " * 30)
+    record["messages"].insert(2, {"role": "system", "content": "Now in French."})
+    assert "Now in French." in build([record], max_length=80).texts[1]

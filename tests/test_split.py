@@ -115,3 +115,29 @@ def test_too_many_rejects_fail_the_run_with_reasons_and_publish_nothing(build, t
         build([*chats(8), "{", "{{"], max_reject_fraction=0.1, out=tmp_path)
     assert not (tmp_path / "latest.json").exists()
     assert build([*chats(1) * 9, "{"], max_reject_fraction=0.1).records.rejected == {"duplicate": 8, "invalid_json": 1}
+
+
+def test_pinning_a_validation_group_frees_no_place_for_a_training_row(build, tmp_path):
+    def run(held):
+        pinned = {"path": write_jsonl(tmp_path / "held", held), "split": "val"}
+        return build(sources=[write_jsonl(tmp_path / "main", chats(200)), pinned], val_fraction=0.2, max_val=5)
+
+    first = run([chat("x", "y")])
+    line = int(first.val[0]["origin"].rpartition(":")[2])
+    assert run([chat("x", "y"), chats(200)[line - 1]]).train == first.train
+
+
+@pytest.mark.parametrize("dedup", [True, False])
+def test_equal_records_in_different_named_groups_get_one_side_in_any_order(build, tmp_path, dedup):
+    files = [write_jsonl(tmp_path / f, [r | {"id": f"{f}{n}"} for n, r in enumerate(chats(60))]) for f in "ab"]
+    found = []
+    for sources in (files, files[::-1]):
+        built = build(sources=sources, columns={"group": "id"}, val_fraction=0.5, dedup=dedup)
+        found.append({(tuple(row["input_ids"]), row["split"]) for row in built.rows})
+    assert found[0] == found[1]
+    assert len(found[0]) == 60
+
+
+def test_a_record_that_is_sampled_out_displaces_no_duplicate(build, tmp_path):
+    first, second = (write_jsonl(tmp_path / name, chats(50)) for name in "ab")
+    assert len(build(sources=[{"path": first, "weight": 0.1}, second]).train) == 50

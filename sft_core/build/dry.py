@@ -74,6 +74,9 @@ class DryRun:
         """Write the chunks to `recipe.out`, shuffled, and what was lost beside them. Returns their number."""
         found, folder_name = Findings(), self._recipe.out.rpartition("/")
         store, name = Store(folder_name[0] + folder_name[1] or "."), folder_name[2]
+        inputs = [read for _, files, _ in self._inputs for file in files for read in (file, file.partner) if read]
+        if store.url(name) in {file.url for file in inputs}:
+            raise SftError(f"{self._recipe.out} is one of the inputs. Give --out another name.")
         with tempfile.TemporaryDirectory() as folder, Path(folder, "in order").open("w+b") as spool:
             offsets = [0]
             for chunk in self._chunks(found, with_origin):

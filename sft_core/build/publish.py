@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import orjson
 from pydantic import BaseModel
 
 from sft_core.build.plan import IO_THREADS, Plan
@@ -11,6 +12,7 @@ from sft_core.build.shard import Written
 from sft_core.build.stages import TimedStage
 from sft_core.hashing import key_of
 from sft_core.store.manifest import FORMAT, Counts, Input, Manifest, write_version
+from sft_core.store.upkeep import LAST_PARTITIONS
 
 _NOT_DATA = {"out", "workers", "train", "max_reject_fraction"}
 
@@ -62,6 +64,7 @@ def publish(plan: Plan, selection: Selection, written: list[Written]) -> Summary
         shards=[item.shard for item in written],
         rejects=selection.rejects,
     )
+    plan.store.ensure(LAST_PARTITIONS, orjson.dumps([key for file in inputs for key in file.partitions]))
     write_version(plan.store, manifest)
     stages = [*selection.stages, TimedStage(name="shard", seconds=sum(item.seconds for item in written))]
     return Summary(

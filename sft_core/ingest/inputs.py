@@ -10,9 +10,8 @@ from sft_core.recipe import Source
 from sft_core.store import remote
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt)(\.(gz|zstd?))?$", re.IGNORECASE)
-_BOOKKEEPING = re.compile(
-    r"(^|/)([._][^/]*(/|$)|(dataset_infos?|dataset_dict|state)\.json$|(readme|license)\b[^/]*$)", re.I
-)
+_CLUTTER = re.compile(r"(^|/)(\.[^/]*(/|$)|_SUCCESS$|(readme|licen[sc]e)(\.(md|txt))?$)", re.IGNORECASE)
+_BOOKKEEPING = re.compile(r"(^|/)(_[^/]*/|(dataset_infos?|dataset_dict|state)\.json$)")
 _SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev|test|eval"}
 
 
@@ -39,9 +38,9 @@ class InputFile:
 
 def find_files(source: Source, out: str | None = None) -> tuple[list[InputFile], list[str]]:
     """A source's files in name order, and warnings about those passed over. The dataset at `out` is never input."""
-    files, is_folder = _list(source.path)
+    files, links, is_folder = _list(source.path)
     if source.trg_path:
-        partners, _ = _list(source.trg_path)
+        partners, _, _ = _list(source.trg_path)
         if len(files) != 1 or len(partners) != 1:
             raise SftError(f"With trg_path, {source.path} and {source.trg_path} must be one file each. Add sources.")
         return [InputFile(files[0].name, files[0].url, files[0].size, files[0].stamp, partners[0])], []
@@ -49,23 +48,31 @@ def find_files(source: Source, out: str | None = None) -> tuple[list[InputFile],
         ours = re.escape(remote.absolute(out)) + "/(latest.json$|(cache|leases|manifests|rejects|shards|tokenizers)/)"
         files = [file for file in files if not re.match(ours, file.url)]
     if not is_folder:
-        return files, []
+        return files, _passed_over(links)
     inside = len(source.path.rstrip("/")) + 1
-    found = [file for file in files if not _BOOKKEEPING.search(file.name[inside:])]
+    found = [file for file in files if not _CLUTTER.search(file.name[inside:])]
     data = [file for file in found if source.format or _DATA_FILE.search(file.name)]
+    data = [file for file in data if not _BOOKKEEPING.search(file.name[inside:])]
     if source.path.startswith("hf://"):  # Reading all of a Hub dataset would train on its test split.
         words = re.compile(rf"(^|[-_./])({_SPLIT_WORDS[source.split or 'train']})([-_./0-9]|$)")
         data = [file for file in data if words.search(file.name[inside:])] or data
     if not data:
         raise SftError(f"{source.path} holds no data files. Name a file, or a glob such as {source.path}/*.")
-    left = sorted({file.name for file in found} - {file.name for file in data})
-    return data, [f"passed over {len(left)} file(s), such as {left[0]}. Use a glob to choose them."] if left else []
+    return data, _passed_over(sorted({file.name for file in found} - {file.name for file in data}) + links)
 
 
-def _list(pattern: str) -> tuple[list[InputFile], bool]:
-    """A name that exists is taken as it is, even if it holds brackets."""
+def _passed_over(names: list[str]) -> list[str]:
+    shown = ", ".join(names[:5]) + ", …" * (len(names) > 5)
+    return [f"passed over {len(names)} file(s) or link(s): {shown}. Name any that you want."] if names else []
 
-    def find(filesystem: Any, path: str) -> tuple[list[InputFile], bool]:
+
+def _list(pattern: str) -> tuple[list[InputFile], list[str], bool]:
+    """A name that exists is taken as it is, even if it holds brackets.
+
+    Returns the files, the links that lead to none, and whether `pattern` is a folder.
+    """
+
+    def find(filesystem: Any, path: str) -> tuple[list[InputFile], list[str], bool]:
         filesystem.invalidate_cache()
         try:
             info = filesystem.info(path)
@@ -80,16 +87,18 @@ def _list(pattern: str) -> tuple[list[InputFile], bool]:
         elif info["type"] == "directory":
             fixed, base, found = pattern.rstrip("/") + "/", path + "/", filesystem.find(path, detail=True)
         else:
-            return [InputFile(pattern, remote.absolute(pattern), info["size"], remote.stamp(info))], False
-        files = []
+            return [InputFile(pattern, remote.absolute(pattern), info["size"], remote.stamp(info))], [], False
+        files, links = [], []
         for name, entry in sorted(found.items()):
-            entry = filesystem.info(name) if entry.get("islink") else entry
-            if entry["type"] == "file" and not name.endswith("/"):
-                shown = fixed + name.removeprefix(base)
+            shown = fixed + name.removeprefix(base)
+            if entry.get("islink") and not filesystem.isfile(name):
+                links.append(shown)
+            elif entry.get("islink") or (entry["type"] == "file" and not name.endswith("/")):
+                entry = filesystem.info(name) if entry.get("islink") else entry
                 files.append(InputFile(shown, remote.absolute(shown), entry["size"], remote.stamp(entry)))
         if not files and info is None:
             raise FileNotFoundError(pattern)
-        return files, info is not None
+        return files, links, info is not None
 
     try:
         return remote.attempt(pattern, find)

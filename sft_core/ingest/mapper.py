@@ -13,6 +13,8 @@ from sft_core.records import Ledger, Message, Record
 
 _KNOWN_AS = {"conversations": "sharegpt", "instruction/output": "alpaca", "instruction/response": "alpaca"}
 
+_OPTIONAL = {"history", "input", "system", "tools"}
+
 
 class _Match(NamedTuple):
     schema: Schema
@@ -79,35 +81,47 @@ class Mapper:
     def _find(self, keys: tuple[str, ...]) -> _Match | None:
         written = {_plain(key): key for key in reversed(keys)}
         mapped = {field: written[column] for field, column in self._columns.items() if column in written}
-        if "group" in self._columns and "group" not in mapped:
-            return None
         free = {name: key for name, key in written.items() if key not in mapped.values()}
-        candidates = {field: [free[name] for name in names if name in free] for field, names in ALIASES.items()}
-        found = {field: options[0] for field, options in candidates.items() if options} | mapped
+        candidates = {
+            field: options
+            for field, names in ALIASES.items()
+            if field not in self._columns and (options := [free[name] for name in names if name in free])
+        }
+        found = {field: options[0] for field, options in candidates.items()} | mapped
         prompt_keys = {name: written.get(_plain(name), "") for name in self._prompt.names} if self._prompt else {}
-        can_prompt = bool(prompt_keys) and all(prompt_keys.values())
-        if can_prompt and "completion" not in found and "summary" in found:
+        prompted = {"prompt"} if prompt_keys and all(prompt_keys.values()) else set()
+        if prompted and "completion" not in found and "summary" in found:
             found["completion"] = found["summary"]
-        available = {*found, "prompt"} if can_prompt else set(found)
         # What the user maps or prompts for comes before what merely has a known name.
-        wanted = {*mapped, "prompt"} if can_prompt else set(mapped)
-        fitting = [schema for schema in SCHEMAS if schema.needs <= available]
-        if not fitting:
+        fitting = [schema for schema in SCHEMAS if schema.needs <= {*found, *prompted}]
+        schema = max(fitting, key=lambda schema: len(schema.needs & {*mapped, *prompted}), default=None)
+        if schema is None or (warnings := self._unused_settings(schema, set(mapped), bool(prompted))) is None:
             return None
-        schema = max(fitting, key=lambda schema: len(schema.needs & wanted))
-        if self._prompt and not can_prompt and schema.takes_prompt and "src" not in self._prompt.names:
-            return None
-        names = {field: _plain(key) for field, key in found.items()}
-        name = schema.name.format_map({"prompt": "prompt"} | names)
-        warnings = [
+        warnings += [
             f'"{options[0]}" and "{options[1]}" could both be the {field}, and the first is used. Choose with columns.'
             for field, options in candidates.items()
-            if len(options) > 1 and field in schema.needs and field not in wanted
+            if len(options) > 1 and field in {*schema.needs, "input"} - prompted
         ]
         warnings += [schema.warning] if schema.warning else []
-        uses_prompt = can_prompt and schema.takes_prompt
-        return _Match(
-            schema, _KNOWN_AS.get(name, name), list(found.items()), prompt_keys if uses_prompt else None, warnings
+        name = schema.name.format_map({"prompt": "prompt"} | {field: _plain(key) for field, key in found.items()})
+        used_keys = prompt_keys if prompted and schema.takes_prompt else None
+        return _Match(schema, _KNOWN_AS.get(name, name), list(found.items()), used_keys, warnings)
+
+    def _unused_settings(self, schema: Schema, mapped: set[str], prompted: bool) -> list[str] | None:
+        """Warnings about settings that do not apply to a record, or None if it must not be read without them.
+
+        A mistyped column must never let a record pass as something else. But a recipe's settings reach all its sources,
+        so whole chats and parallel documents, which cannot be mistaken, may ignore them.
+        """
+        absent = self._columns.keys() - mapped
+        unused = [f'the column "{self._columns[field]}"' for field in sorted(absent)]
+        ignores_prompt = self._prompt and "src" not in self._prompt.names and not (prompted and schema.takes_prompt)
+        can_be_mistaken = schema.takes_prompt or schema.name == "text"
+        if "group" in absent or (can_be_mistaken and (ignores_prompt or absent - _OPTIONAL)):
+            return None
+        warnings = [f"some records lack {column}, and are read without it." for column in unused]
+        return warnings + ["some records are whole chats or documents, and do not use the prompt."] * bool(
+            ignores_prompt
         )
 
     def _unknown(self, value: Fields) -> RecordError:
@@ -119,6 +133,11 @@ class Mapper:
             return RecordError(
                 "missing_field", f'the settings name the column "{absent[0]}", but the keys are: {found}.'
             )
+        if self._prompt and "src" not in self._prompt.names:
+            detail = (
+                f"the prompt needs an answer. Map one of the keys ({found}), as in --column 'completion={keys[-1]}'."
+            )
+            return RecordError("missing_field", detail)
         longest = sorted(keys, key=lambda key: len(value[key]) if isinstance(value[key], str) else 0)[-2:]
         first, second = [*(key[:40] for key in keys if key in longest), "COLUMN", "COLUMN"][:2]
         return RecordError(

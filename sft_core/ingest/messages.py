@@ -30,9 +30,11 @@ def read_messages(value: Any, name: str, roles: Mapping[str, str]) -> list[Messa
                 continue
         fields = {str(key).strip().lower(): field for key, field in item.items() if field is not None}
         if "role" not in fields and "from" not in fields and fields.keys() & {"human", "user", "assistant"}:
+            if fields.get("system"):
+                messages.append(Message("system", text_of(fields["system"], "system")))
             messages.append(Message("user", text_of(fields.get("human", fields.get("user")), "human")))
             if "assistant" in fields:
-                messages.append(Message("assistant", text_of(fields["assistant"], "assistant"), True))
+                messages.append(_message(fields | {"role": "assistant", "content": fields["assistant"]}, roles))
         else:
             messages.append(_message(fields, roles))
     return messages

@@ -8,7 +8,7 @@ import orjson
 
 from sft_core.errors import SftError
 from sft_core.ingest.json_readers import FILLER
-from sft_core.ingest.tables import find_header
+from sft_core.ingest.tables import find_header, is_table
 from sft_core.recipe import Format
 
 HEAD_BYTES = 1 << 16
@@ -71,7 +71,7 @@ def text_format(head: str, name: str, is_header: Callable[[Iterable[str]], bool]
     if objects > len(lines) / 2:
         return "jsonl"
     header = find_header(head, None, is_header)
-    if extension in ("csv", "tsv") or (header and header.recognised and len(header.names) > 1):
+    if extension in ("csv", "tsv") or (header and is_table(head, header, is_header)):
         return (
             "tsv" if (header.delimiter == "\t" if header and len(header.names) > 1 else extension == "tsv") else "csv"
         )

@@ -21,25 +21,42 @@ class Header(NamedTuple):
     names: list[str]
     line: int
     delimiter: str
-    recognised: bool
+    certain: bool
     padded: bool
     """A space follows each delimiter."""
     quoted: bool
 
 
 def find_header(head: str, delimiter: str | None, is_header: Callable[[Iterable[str]], bool]) -> Header | None:
-    """The first line whose cells make a known schema. Failing that, the first of the widest near the top."""
+    """The first line whose cells together make a known schema, or else the top of the table.
+
+    One known word, such as `text`, may as well be a title or a value, so it never makes a lower line the header.
+    """
     candidates = []
-    for number, line in enumerate(islice(io.StringIO(head, newline=None), _LINES_ABOVE_HEADER), 1):
+    lines = list(islice(io.StringIO(head, newline=None), _LINES_ABOVE_HEADER))
+    for number, line in enumerate(lines, 1):
         for mark in delimiter or _DELIMITERS:
             names = [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
-            if any(names) and not re.fullmatch(r"sep=.\s*", line):
+            if any(names) and not re.fullmatch(r"sep=.\s*|```\w*\s*", line):
                 padded = mark in line and line.count(mark + " ") == line.rstrip().rstrip(mark).count(mark)
-                candidates.append(Header(names, number, mark, is_header(names), padded, line.startswith('"')))
-    if recognised := [header for header in candidates if header.recognised]:
-        return max(recognised, key=lambda header: (-header.line, len(header.names)))
-    tidy = [header for header in candidates if sum(map(bool, header.names)) > 1] or candidates
-    return max(tidy, key=lambda header: (-header.line, len(header.names)), default=None)
+                certain = is_header(name for name in names if not is_header([name]))
+                candidates.append(Header(names, number, mark, certain, padded, line.startswith('"')))
+    wide = [header for header in candidates if sum(map(bool, header.names)) > 1]
+    best = [header for header in candidates if header.certain] or wide or candidates
+    if not best:
+        return None
+    header, top = min(best, key=lambda h: (h.line, not is_header(h.names), -len(h.names))), candidates[0]
+    if not header.certain and len(top.names) == 1 and is_header(top.names) and not is_header(header.names):
+        return top if top.line < header.line else header  # A single column, whose values hold commas.
+    return header
+
+
+def is_table(head: str, header: Header, is_header: Callable[[Iterable[str]], bool]) -> bool:
+    """For a file whose name does not say so. Prose can start with a known word and a comma, but is not regular."""
+    if header.certain or len(header.names) < 2 or not is_header(header.names):
+        return header.certain
+    rows = list(islice(csv.reader(io.StringIO(head, newline=None), delimiter=header.delimiter), _LINES_ABOVE_HEADER))
+    return {len(row) for row in rows[: max(2, len(rows) - 1)] if row} == {len(header.names)}
 
 
 def read_table(stream: IO[str], header: Header, name: str, ledger: Ledger) -> Iterator[Item]:
@@ -82,8 +99,10 @@ def read_table(stream: IO[str], header: Header, name: str, ledger: Ledger) -> It
             yield number, {key: cell for key, cell in zip(header.names, cells, strict=False) if key}, lines.size
             continue
         problem = f"has {len(cells)} fields, and the header has {len(header.names)}" if cells else "has a stray quote"
-        if not cells:
+        if not cells or all(line.count(header.delimiter) + 1 >= width for line in lines.row[1:-1] or lines.row[1:]):
             lines.retry_after_first()
+        elif len(lines.row) > 1:
+            problem = f"runs over {len(lines.row)} lines and {problem}"
         remedy = f'Put fields that hold {header.delimiter!r} in quotes, and write a quote inside them as "".'
         yield number, RecordError("invalid_row", f"the row {problem}: {first[:80]!r}. {remedy}"), 0
 

@@ -49,7 +49,7 @@ def padded(style: Collator, ids: Int32, labels: Int32, lengths: NDArray[Any]) ->
 
 
 def packed(style: Collator, ids: Int32, labels: Int32, lengths: Int32, rows_per_sequence: Sequence[int]) -> Batch:
-    """Positions restart at each row, and the padding counts as one more row.
+    """Positions restart at each row, and the padding counts as further rows.
 
     transformers finds the rows from that, but only with no attention mask and with `use_cache=False`.
     """
@@ -57,7 +57,8 @@ def packed(style: Collator, ids: Int32, labels: Int32, lengths: Int32, rows_per_
     labels[offsets[:-1]] = IGNORED  # Or the last token of one row would learn to predict the first of the next.
     filled: Int64 = np.diff(offsets[offsets_of(rows_per_sequence)])
     real = _real_positions(style, filled)
-    positions = np.arange(real.shape[1]) - (filled[:, None] if style.padding_side == "right" else 0 * filled[:, None])
+    # Padding never counts higher than a real row, since a model with learned positions may have no more.
+    positions = (np.arange(real.shape[1]) - filled[:, None] * (style.padding_side == "right")) % lengths.max(initial=1)
     positions[real] = np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)
     return {
         "input_ids": _place(ids, real, style.pad_token_id),

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,12 +39,12 @@ class Loader(torch.utils.data.DataLoader[Batch]):
             batches, batch_size=None, sampler=self._steps, collate_fn=_as_it_is, generator=torch.Generator(), **options
         )
 
-    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+    def __iter__(self) -> Generator[Batch, None, None]:  # type: ignore[override]
         epoch, start, self._resume_at = self._epoch, self._resume_at, 0
         self._steps.epoch, self._steps.start, self._step = epoch, start, start
         return self._count(super().__iter__(), epoch, start)
 
-    def _count(self, batches: Iterator[Batch], epoch: int, start: int) -> Iterator[Batch]:
+    def _count(self, batches: Iterator[Batch], epoch: int, start: int) -> Generator[Batch, None, None]:
         try:
             for done, batch in enumerate(batches, start + 1):
                 self._epoch, self._step = (epoch, done) if done < len(self) else (epoch + 1, 0)

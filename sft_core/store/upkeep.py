@@ -12,6 +12,8 @@ from sft_core.store.lease import lease, live_leases
 from sft_core.store.manifest import VERSION_PATTERN, File, Manifest, list_versions, manifest_path, read_manifest
 from sft_core.store.storage import TEMPORARY_PATTERN, Store
 
+LAST_PARTITIONS = "cache/last-partitions"
+"""Those of the last build. An input can change and give the same version, whose manifest names the earlier ones."""
 _OURS = {
     "manifests": rf"{VERSION_PATTERN}\.json",  # First, so that an interrupted run leaves no version with files missing.
     "shards": rf"{KEY_PATTERN}\.parquet",
@@ -57,6 +59,9 @@ def collect_garbage(store: Store, keep: int, dry_run: bool = False) -> Garbage:
         needed = {file.path for manifest in manifests for file in manifest.files()}
         needed |= {manifest_path(version) for version in garbage.kept}
         partitions = {key for manifest in manifests for file in manifest.inputs for key in file.partitions}
+
+        with contextlib.suppress(orjson.JSONDecodeError):
+            partitions |= set(orjson.loads(store.read_if_present(LAST_PARTITIONS) or b"[]"))
 
         def is_needed(name: str) -> bool:
             if name.startswith("leases/"):  # A build that started just now is waiting for this run to end.

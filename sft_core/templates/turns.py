@@ -16,7 +16,7 @@ from sft_core.errors import RecordError
 from sft_core.records import Message, Notes, Tools
 from sft_core.templates.jinja import Chat, Renderer
 from sft_core.templates.probe import ANSWER, Traits, as_message
-from sft_core.tokens.controls import restore_stand_ins
+from sft_core.tokens.controls import Controls, restore_stand_ins
 from sft_core.tokens.engine import Parts
 
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
@@ -45,6 +45,7 @@ class _Input(NamedTuple):
 class Turns:
     def __init__(self, render: Renderer, traits: Traits, everything: bool, bos: str | None) -> None:
         self._renderer, self._traits, self._everything, self._bos = render, traits, everything, bos
+        self._flags = Controls(needle for needle in render.needles() if re.fullmatch(r"[/<\[]\S+", needle)).pattern
 
     def draft(self, messages: list[Message], tools: Tools, notes: Notes) -> list[Parts]:
         given = self._translate(messages, tools)
@@ -147,12 +148,16 @@ class Turns:
         for turn in turns:
             _check_answer(given.chat[turn.message], text[turn.start : turn.end], notes)
         for number, message in enumerate(given.chat[: turns[-1].message], 1):
-            if message["role"] != "assistant" and not _shows(text, _text_of(message)):
+            if message["role"] != "assistant" and not self._shows_but_for_flags(text, _text_of(message)):
                 raise RecordError(
                     "text_dropped", f"the template drops or alters message {number} ({message['role']}). Use another."
                 )
         if given.tools and not all(tool["function"]["name"] in text[: turns[-1].start] for tool in given.tools):
             notes["tools_dropped"] = f"the template has no place for tool definitions. {_ANOTHER}"
+
+    def _shows_but_for_flags(self, text: str, content: str) -> bool:
+        """A template may act on a flag such as /no_think, and take it out."""
+        return _shows(text, content) or all(_shows(text, piece) for piece in self._flags.split(content))
 
 
 def _check_answer(message: dict[str, Any], target: str, notes: Notes) -> None:

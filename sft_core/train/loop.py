@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import signal
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from sft_core.dataset import Dataset
 from sft_core.errors import SftError, StoppedError
 from sft_core.loader.collate import Batch
 from sft_core.loader.loader import Loader, differences
-from sft_core.store.manifest import read_manifest
+from sft_core.store.manifest import list_versions, read_manifest
 from sft_core.store.storage import Store
 from sft_core.train import checkpoints, outputs
 from sft_core.train.launch import on_sigterm
@@ -38,7 +40,8 @@ class Run:
         self._checkpoint = checkpoints.find_latest(self._out)
         # A newer version may have been published since the run began.
         started_on = self._checkpoint.loader["version"] if self._checkpoint else None
-        self._manifest = read_manifest(self._data, version or started_on)
+        version_in_use = version or (started_on if started_on in list_versions(self._data) else None)
+        self._manifest = read_manifest(self._data, version_in_use)
         self._bf16 = settings.precision == "bf16" or (
             settings.precision == "auto" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
         )
@@ -64,7 +67,8 @@ class Run:
             if not self._checkpoint:
                 self._evaluate()
             while self._step < self._total:
-                self._epoch()
+                with contextlib.closing(iter(self._train)) as batches:
+                    self._epoch(batches)
         return self._finish(resumed_from)
 
     def _loaders(self, dataset: Dataset) -> tuple[Loader, Loader]:
@@ -77,6 +81,7 @@ class Run:
         shared: dict[str, Any] = {"rank": self._accelerator.process_index, "world_size": world, "seed": settings.seed}
         shared |= {"batching": settings.batching, "pin_memory": torch.cuda.is_available()}
         train = dataset.loader("train", batch // world, num_workers=settings.loader_workers, **shared)
+        train.worker_init_fn = _ignore_sigterm
         if not len(train):
             raise SftError(
                 f"The {self._manifest.splits['train'].rows} training rows do not fill one batch of {batch}"
@@ -136,9 +141,9 @@ class Run:
         self._step, self._metrics = checkpoint.step, checkpoint.metrics
         self._report(message=f"Resuming at step {self._step}, on version {self._manifest.version}.")
 
-    def _epoch(self) -> None:
+    def _epoch(self, batches: Iterator[Batch]) -> None:
         settings, started = self._settings, time.perf_counter()
-        for batch in self._train:
+        for batch in batches:
             metrics, tokens = self._update(batch)
             self._log(metrics | {"tokens_per_second": tokens / (time.perf_counter() - started)}, advance=1)
             is_last = self._step == self._total
@@ -256,3 +261,8 @@ class Run:
     def _report(self, **fields: Any) -> None:
         if self._accelerator.is_main_process:
             progress.report(progress.Event("train", **fields))
+
+
+def _ignore_sigterm(worker: int) -> None:
+    """Schedulers signal a job's every process. Loader workers must live until the step is done and saved."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

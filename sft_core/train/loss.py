@@ -14,13 +14,11 @@ def trained_tokens(batch: Batch) -> int:
 
 
 def real_tokens(batch: Batch) -> int:
-    """Without the padding. In a packed sequence, that is a last run of positions with nothing to train."""
+    """Without the padding. In a packed batch, that is the rows with nothing to train."""
     if "attention_mask" in batch:
         return int(batch["attention_mask"].sum())
-    last_run = batch["position_ids"][:, -1] + 1
-    in_last_run = torch.arange(batch["labels"].shape[1]).flip(0) < last_run[:, None]
-    is_padding = ((batch["labels"] == IGNORED) | ~in_last_run).all(1)
-    return int(batch["labels"].numel() - last_run[is_padding].sum())
+    row = (batch["position_ids"] == 0).flatten().cumsum(0)
+    return int(torch.isin(row, row[batch["labels"].flatten() != IGNORED].unique()).sum())
 
 
 def micro_batches(batch: Batch, size: int) -> Iterator[Batch]:

@@ -12,7 +12,7 @@ from sft_core import SftError, open_dataset
 from sft_core.build import direct
 from sft_core.store.manifest import list_versions, read_manifest
 from sft_core.store.storage import Store
-from sft_core.store.upkeep import verify
+from sft_core.store.upkeep import collect_garbage, verify
 from tests.support import chat, chats, stored_rows, write_jsonl
 
 
@@ -150,3 +150,14 @@ def test_an_unknown_format_is_refused_and_not_overwritten(build, raw):
     for action in (lambda: read_manifest(Store(out)), lambda: build(**raw)):
         with pytest.raises(SftError, match=r"format 2.*Upgrade"):
             action()
+
+
+def test_edits_that_change_no_row_keep_the_version_and_their_cache_survives_gc(build, tmp_path):
+    def run(note, columns):
+        source = write_jsonl(tmp_path / "a.jsonl", [{"q": "Why?", "a": "So.", "note": note}])
+        return build(sources=[source], out=tmp_path / "out", columns=columns)
+
+    columns = {"prompt": "q", "completion": "a"}
+    assert run(1, columns).summary.version == run(2, dict(reversed(columns.items()))).summary.version
+    collect_garbage(Store(tmp_path / "out"), 1)
+    assert work(run(2, columns)) == (0, 1)

@@ -186,3 +186,25 @@ def test_a_mistake_found_inside_a_flow_is_one_message_too(api, tmp_path):
     (line,) = sft(*arguments, status=2, env=api.env).stderr.splitlines()
     assert line.startswith("error: The tokenizer has no chat template.")
     assert "--direct" in sft(*arguments, status=2, env={"PREFECT_API_URL": "http://127.0.0.1:9/api"}).stderr
+
+
+def test_a_version_whose_run_died_before_the_event_is_announced_by_the_next(api, tmp_path, monkeypatch):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from sft_core.flows import prepare_flow
+
+    def emit(event, resource, payload):
+        events.append(payload["version"])
+        assert len(events) > 1, "the run dies here"
+
+    events = []
+    monkeypatch.setattr("sft_core.tasks.build.emit_event", emit)
+    monkeypatch.setattr("sft_core.build.workers.pool", lambda count: contextlib.nullcontext())
+    recipe = Recipe(
+        sources=[write_jsonl(tmp_path / "a", chats(3))], out=tmp_path / "out", tokenizer=tokenizer_path("smol")
+    )
+    with temporary_settings({PREFECT_API_URL: api.env["PREFECT_API_URL"]}):
+        with pytest.raises(AssertionError, match="dies here"):
+            prepare_flow(recipe)
+        summaries = [prepare_flow(recipe), prepare_flow(recipe)]
+    assert events == [summary.version for summary in summaries]

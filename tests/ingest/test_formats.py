@@ -178,8 +178,23 @@ def test_deep_nesting_is_rejected(read):
 def test_a_record_past_the_size_limit_is_rejected_in_bounded_memory(read, before, after):
     data = gzip.compress(before) + gzip.compress(b"a" * (MAX_RECORD_BYTES // 8), 1) * 48 + gzip.compress(after)
     tracemalloc.start()
-    found = read(data)
+    found = read(data, "a.csv")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (found.texts, [reason for _, reason in found.losses]) == ([["b"]], ["too_large"])
     assert peak < 3.5 * MAX_RECORD_BYTES
+
+
+def test_a_known_word_in_a_title_a_value_or_prose_is_no_header(read):
+    found = read("word,meaning\napple,a fruit\ntext,written words\ncat,an animal\n", "a.csv")
+    assert {reason for _, reason in found.losses} == {"unknown_schema"}
+    for prose in ("He read the\ntext, and went home.\nIt rained, hard.", "text, he said\nand left\nquietly"):
+        assert read(prose, "a.txt").texts == [[prose]]
+    assert read("Text\n" + table(), "a.csv").texts == PAIRS
+    assert read('text\n"a, b"\nc\n', "a.csv").texts == [["a, b"], ["c"]]
+    assert read("id,text\n1,a\n2,b\n", "a.txt").texts == [["a"], ["b"]]
+
+
+def test_rows_between_two_stray_quotes_are_read(read):
+    found = read('question,answer\n"unclosed,a1\nq2,a2\nq3,a3\nq4,about 5"\n', "a.csv")
+    assert (found.lines, found.losses) == ([3, 4, 5], [(2, "invalid_row")])

@@ -124,3 +124,13 @@ def test_samsum_gives_the_same_rows_from_csv_and_json_lines(build):
     table, jsonl = (build(sources=[shared(f"data/summary_samsum_validation.{kind}")]).rows for kind in ("csv", "jsonl"))
     assert len(table) == 818
     assert [(row["input_ids"], row["labels"]) for row in table] == [(row["input_ids"], row["labels"]) for row in jsonl]
+
+
+def test_a_folder_reads_or_names_all_that_could_be_data(build, tmp_path):
+    for number, name in enumerate(["license-faq.jsonl", "_extra.jsonl", "state.json", "LICENSE"]):
+        (tmp_path / name).write_bytes(lines(chats(1, number)))
+    (tmp_path / "dead.jsonl").symlink_to("nowhere")
+    (tmp_path / "linked").symlink_to(tmp_path.parent, target_is_directory=True)
+    built = build(sources=[tmp_path])
+    assert built.records.read == 2
+    assert re.findall(r"/([\w.]+?)(?:, |\. )", built.summary.warnings[0]) == ["state.json", "dead.jsonl", "linked"]

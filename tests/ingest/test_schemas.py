@@ -132,3 +132,34 @@ def test_a_bad_record_is_rejected_with_the_remedy(read, record, reason, detail):
 def test_messages_after_the_last_answer_are_listed(read):
     found = read(json.dumps({"messages": [U, A, U]}))
     assert (found.texts, found.losses) == ([["q", "a"]], [(1, "trailing_messages")])
+
+
+@pytest.mark.parametrize(
+    ("record", "settings"),
+    [
+        ({"question": "q", "answer": "old", "corrected": "a"}, {"columns": {"completion": "corected"}}),
+        ({"question": "q", "answer": "old", "corrected": None}, {"columns": {"completion": "corrected"}}),
+        ({"text": "q", "summary": "a"}, {"prompt": "Summarize: {txt}"}),
+        ({"text": "q", "label": "a"}, {"prompt": "Classify: {text}"}),
+        ({"text": "q", "label": "a"}, {"columns": {"prompt": "text", "completion": "lable"}}),
+    ],
+)
+def test_a_mistyped_column_never_lets_a_record_pass_as_something_else(read, record, settings):
+    assert read(json.dumps(record), **settings).losses == [(1, "missing_field")]
+
+
+def test_settings_that_a_record_can_do_without_give_a_warning(read):
+    assert "pasage" in read('{"question": "q", "answer": "a"}', columns={"input": "pasage"}).ledger.warnings[0]
+    assert "do not use the prompt" in read(json.dumps({"messages": [U, A]}), prompt="{x}").ledger.warnings[0]
+    assert (
+        "both be the input" in read('{"prompt": "q", "input": "i", "context": "c", "output": "a"}').ledger.warnings[0]
+    )
+
+
+def test_pairs_have_a_weight_and_a_system_prompt(read):
+    pairs = [{"system": "S", "human": "q", "assistant": "bad", "weight": 0}, {"human": "q", "assistant": "a"}]
+    assert turns(read, {"conversation": pairs}) == [("system", "S", False), ONE[0], ("assistant", "bad", False), *ONE]
+
+
+def test_a_system_prompt_does_not_excuse_an_empty_question(read):
+    assert (1, "no_answer") in read('{"prompt": "", "completion": "a"}', system="S").losses

@@ -134,6 +134,7 @@ def test_packed_logits_equal_unpacked_ones(built, model, side):
     assert (batch["labels"][batch["position_ids"] == 0] == -100).all()
     starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:]
     assert len(starts) > 3
+    assert batch["position_ids"].max() < built.manifest.longest_row
     together = network(**batch, use_cache=False).logits.flatten(0, 1).tensor_split(starts)
     for ids, logits in zip(batch["input_ids"].flatten().tensor_split(starts), together, strict=True):
         torch.testing.assert_close(logits, network(ids[None]).logits[0], atol=1e-4, rtol=1e-4)

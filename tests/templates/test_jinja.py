@@ -176,3 +176,11 @@ def test_chat_data_with_no_template_gets_the_choices_and_text_needs_none(build):
     with pytest.raises(SftError, match=r"no chat template.*chatml.*vicuna"):
         build([chat("a", "b")], "gpt2")
     assert build([{"text": "Some words."}], "gpt2").texts == ["Some words.<|endoftext|>"]
+
+
+def test_a_template_may_consume_a_flag(build, template):
+    built = build(
+        [chat("Quick /no_think please", "a")],
+        template=template(REPLY.replace("m.content", "m.content.replace('/no_think', '')")),
+    )
+    assert (built.texts, built.losses) == (["Ask: Quick  please\nReply: a<|im_end|>"], [])

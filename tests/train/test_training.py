@@ -83,6 +83,7 @@ def test_two_ranks_one_rank_and_accumulation_give_one_curve(run):
 @pytest.mark.parametrize(("ending", "nproc"), [(signal.SIGKILL, 1), (signal.SIGTERM, 2)])
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_path, ending, nproc):
     model = tiny_model(tmp_path / "model", attention_dropout=0.2)
+    workers = ["--loader-workers", 1] if ending == signal.SIGTERM else []
     every = 3 if ending == signal.SIGKILL else 1000
     settings = {
         "model": model,
@@ -93,7 +94,10 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_p
         "eval_every": 2,
     }
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (settings | {"checkpoint_every": every}).items()]
-    arguments, log = ["train", data.url, "--out", tmp_path / "broken", *flags, "--direct", "--json"], tmp_path / "log"
+    arguments, log = (
+        ["train", data.url, "--out", tmp_path / "broken", *flags, *workers, "--direct", "--json"],
+        tmp_path / "log",
+    )
     with running([*SFT, *arguments], log) as process:
         wait_for(lambda: "step 6:" in log.read_text() or process.poll(), "six steps", pause=0.01)
         process.send_signal(ending)
