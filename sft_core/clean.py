@@ -38,7 +38,7 @@ class Cleaner:
         return kept
 
     def _chat(self, record: Record, ledger: Ledger) -> None:
-        messages, last_answer, asked = record.messages, -1, False
+        messages, last_answer, asked, unprompted = record.messages, -1, False, False
         for index, message in enumerate(messages):
             text = message.content = strip_all(message.content, self.strip)
             if message.extra and "reasoning_content" in message.extra:
@@ -48,12 +48,16 @@ class Cleaner:
                 # A system prompt can prompt an answer, but cannot stand in for a question that is there and empty.
                 asked = not blank or (asked and not (index == 1 and message.role == "user"))
             elif blank and not (message.extra and "tool_calls" in message.extra):
-                raise RecordError("empty_answer", f"message {index + 1} is an empty answer. Fill it in or remove it.")
+                raise RecordError(
+                    "empty_answer", f"the answer (message {index + 1}) is empty. Fill it in or remove it."
+                )
             elif asked:
                 last_answer = index
             else:
-                message.train = False
+                message.train, unprompted = False, True
                 ledger.drop_part(record.line, "unprompted_answer", f"nothing prompts message {index + 1}: not trained.")
+        if last_answer < 0 and unprompted:
+            raise RecordError("empty_prompt", "the prompt is empty or missing. Fill it in, or remove the record.")
         if last_answer < 0:
             raise RecordError("no_answer", "there is no answer to train on. A chat needs a prompt, then an answer.")
         if last_answer < len(messages) - 1:

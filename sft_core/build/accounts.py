@@ -76,6 +76,7 @@ def check_losses(plan: Plan, parts: list[Part], losses: pl.DataFrame) -> None:
                 lines += [f"    {origin}: {detail}" for origin, detail in examples["origin", "detail"][:2].iter_rows()]
             if len(own) < read:
                 lines.append(f"Mend them, or raise --max-reject-fraction (now {limit:g}) to build without them.")
+                lines.append("`sft rejects` then lists them all.")
             raise SftError("\n".join(lines))
 
 

@@ -135,10 +135,11 @@ def _unfinished(store: Store, partitions: dict[str, Partition]) -> list[Partitio
 
 def _share(job: Job, partitions: list[Partition]) -> Iterator[Workload]:
     """Bundle small files, for which a task each would cost more than the work."""
+    enough = min(PARTITION_BYTES, max(1 << 20, sum(partition.size for partition in partitions) // 128))
     bundled: list[Partition] = []
     for partition in partitions:
         bundled.append(partition)
-        if sum(part.size for part in bundled) >= PARTITION_BYTES // 16 or len(bundled) == FILES_PER_WORKLOAD:
+        if sum(part.size for part in bundled) >= enough or len(bundled) == FILES_PER_WORKLOAD:
             yield Workload(job, bundled)
             bundled = []
     if bundled:

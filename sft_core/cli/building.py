@@ -1,6 +1,7 @@
 """The commands that read raw data."""
 
 import shlex
+import time
 from collections import Counter
 from typing import Annotated
 
@@ -23,7 +24,10 @@ def preview(
     json: Json = False,
     direct: NoFlow = False,
 ) -> None:
-    """Show the first rows as the model will see them, with their loss mask. Writes nothing."""
+    """Show the first rows with their loss mask.
+
+    They are laid out as the model will see them. Nothing is written.
+    """
     from sft_core.build.dry import DryRun
     from sft_core.build.workers import go_without_torch
     from sft_core.report import terminal
@@ -53,12 +57,16 @@ def preview(
             barren.append(f"{source.path} gives no rows. {losses[0] if losses else 'It is empty: check the path.'}")
     if barren:
         raise SftError("\n".join(barren))
+    read = sum(found.read for _, found in previews)
+    terminal.say(
+        err, f"\nOnly the first {read:,} records were checked. --rows shows more, and `sft prepare` checks all."
+    )
 
 
 @takes_data_options
 def prepare(given: RecipeValues, direct: Direct = False, dask: Dask = None, json: Json = False) -> None:
-    """Build a dataset of Parquet shards, and publish it as a new version."""
-    recipe = given.recipe()
+    """Build Parquet shards, and publish them as a new version."""
+    started, recipe = time.monotonic(), given.recipe()
     if direct and dask:
         raise SftError("--dask runs through Prefect. Leave out --direct or --dask.")
     from sft_core.build import workers
@@ -89,10 +97,14 @@ def prepare(given: RecipeValues, direct: Direct = False, dask: Dask = None, json
         return
     terminal.show_counts(out, summary)
     label = "\nPublished " if summary.published else "\nNothing new: still "
-    terminal.say(out, f"{summary.version} at {recipe.out} ({summary.seconds:.1f} s)", label, "bold green")
+    terminal.say(out, f"{summary.version} at {recipe.out} ({time.monotonic() - started:.1f} s)", label, "bold green")
     url, model = shlex.quote(recipe.out), shlex.quote(recipe.tokenizer)
     losses = [f"sft rejects {url}"] if summary.records.rejected or summary.records.dropped_parts else []
-    for command in (*losses, f"sft inspect {url} --report report.html", f"sft train {url} --model {model} --out tuned"):
+    for command in (
+        *losses,
+        f"sft inspect {url} --report report.html",
+        f"sft train {url} --model {model} --out tuned --lora-rank 16",
+    ):
         terminal.say(out, command, "Next: ", "bold")
 
 
@@ -103,7 +115,10 @@ def chunk(
     json: Json = False,
     direct: NoFlow = False,
 ) -> None:
-    """Cut parallel text into aligned chunks that fit, and write them to a JSON Lines file in a seeded order."""
+    """Cut parallel text into aligned chunks that fit.
+
+    They go to the JSON Lines file --out, in a seeded order.
+    """
     from sft_core.build.dry import DryRun, rejects_name
     from sft_core.build.workers import go_without_torch
     from sft_core.report import terminal

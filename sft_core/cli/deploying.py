@@ -16,7 +16,7 @@ Name = Annotated[str | None, Option(help="The name of both deployments. Default:
 
 
 def serve(recipe: RecipeFile, cron: Cron, timezone: Timezone = "UTC", name: Name = None, dask: Dask = None) -> None:
-    """Run the scheduled build, and training on each new version, from this process. It needs no work pools."""
+    """Build on a schedule and train, from this process."""
     settings = Recipe.from_file(recipe)
     with prefect_server(needs_real_one=True, quiet=False):
         import prefect
@@ -37,7 +37,7 @@ def deploy(
     cpu_pool: Annotated[str, Option(help="The work pool for builds.")] = "cpu",
     gpu_pool: Annotated[str, Option(help="The work pool for training.")] = "gpu",
 ) -> None:
-    """Register the scheduled build, and training on each new version, for Prefect workers to run."""
+    """Register a scheduled build and training for Prefect workers."""
     settings = Recipe.from_file(recipe)
     with prefect_server(needs_real_one=True):
         from sft_core.flows.deployments import make_deployments, register

@@ -21,7 +21,7 @@ def _url(value: str) -> str:
         raise SftError(f"{error}.") from None
 
 
-Url = Annotated[str, Argument(help="The dataset: a local folder or s3://bucket/prefix.", callback=_url)]
+Url = Annotated[str, Argument(metavar="URL", help="The dataset: a local folder or s3://bucket/prefix.", callback=_url)]
 Version = Annotated[str | None, Option(help="Default: the latest.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Direct = Annotated[bool, Option("--direct", help="Run without Prefect.")]
@@ -41,7 +41,7 @@ def _data(name: str, help: str = "", *flags: str, metavar: str | None = None) ->
 
 def _recipe_values(
     inputs: Annotated[
-        list[str] | None, Argument(metavar="[INPUT]...", help="Files, folders or globs. Each is one source.")
+        list[str] | None, Argument(metavar="INPUT", help="Files, folders or globs. Each is one source.")
     ] = None,
     recipe: Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings; options override them.")] = None,
     out: Annotated[str | None, _data("out", "Where the result goes: a local path or s3://…", metavar="URL")] = None,

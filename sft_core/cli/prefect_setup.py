@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from sft_core import progress
 from sft_core.errors import SftError, first_line
 
 
@@ -39,6 +40,7 @@ def prefect_server(needs_real_one: bool = False, quiet: bool = True) -> Iterator
             "and set PREFECT_API_URL=http://127.0.0.1:4200/api."
         )
     else:
+        progress.report(progress.Event("start", message="Starting a temporary Prefect server. --direct needs none."))
         with temporary_settings({PREFECT_SERVER_EPHEMERAL_ENABLED: True}), get_client(sync_client=True) as client:
             url = str(client.api_url).rstrip("/")
         with temporary_settings(

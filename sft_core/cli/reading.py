@@ -24,7 +24,7 @@ def inspect(
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")] = None,
     json: Json = False,
 ) -> None:
-    """Summarise a version and list the others, show a record's rows, or write an HTML report."""
+    """Summarise a version, show a record, or write a report."""
     from sft_core.report import rows, terminal
 
     store, out = Store(url), terminal.make_console()
@@ -69,7 +69,7 @@ def files(url: Url, split: Annotated[Split, Option(help="Which side.")] = "train
 
 
 def rejects(url: Url, version: Version = None) -> None:
-    """Print every rejected record and dropped part, as JSON Lines."""
+    """Print every loss, as JSON Lines."""
     from sft_core.report.spans import printable_json
 
     store = Store(url)
@@ -77,7 +77,7 @@ def rejects(url: Url, version: Version = None) -> None:
 
 
 def verify(url: Url, version: Version = None) -> None:
-    """Read every file of a version, and check it against the manifest."""
+    """Check every file of a version against its manifest."""
     store = Store(url)
     manifest = read_manifest(store, version)
     if problems := upkeep.verify(store, manifest):

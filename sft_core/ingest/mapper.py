@@ -1,5 +1,6 @@
 """Matches the keys of each object to a schema, with the user's `columns` and `prompt`. One file may mix schemas."""
 
+import difflib
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class Mapper:
     """Makes records of the objects of one source."""
 
     def __init__(self, columns: Mapping[str, str], roles: Roles, system: str | None, prompt: str | None) -> None:
-        self._columns = {FIELD_OF.get(field, field): _plain(column) for field, column in columns.items()}
+        self._columns = {FIELD_OF.get(field, field): column for field, column in columns.items()}
         self._roles = ROLES | {_plain(role): meaning for role, meaning in roles.items()}
         self._system, self._prompt = system, Prompt(prompt) if prompt else None
         self._match = lru_cache(maxsize=256)(self._find)
@@ -80,7 +81,7 @@ class Mapper:
 
     def _find(self, keys: tuple[str, ...]) -> _Match | None:
         written = {_plain(key): key for key in reversed(keys)}
-        mapped = {field: written[column] for field, column in self._columns.items() if column in written}
+        mapped = {field: written[_plain(name)] for field, name in self._columns.items() if _plain(name) in written}
         free = {name: key for name, key in written.items() if key not in mapped.values()}
         candidates = {
             field: options
@@ -130,9 +131,9 @@ class Mapper:
         have = {_plain(key) for key in keys if value[key] is not None}
         named = [*self._columns.values(), *(self._prompt.names - {"src"} if self._prompt else ())]
         if absent := [name for name in named if _plain(name) not in have]:
-            return RecordError(
-                "missing_field", f'the settings name the column "{absent[0]}", but the keys are: {found}.'
-            )
+            close = "".join(f' Did you mean "{key}"?' for key in difflib.get_close_matches(absent[0], keys, n=1))
+            detail = f'the settings name the column "{absent[0]}", but the keys are: {found}.{close}'
+            return RecordError("missing_field", detail)
         if self._prompt and "src" not in self._prompt.names:
             detail = (
                 f"the prompt needs an answer. Map one of the keys ({found}), as in --column 'completion={keys[-1]}'."

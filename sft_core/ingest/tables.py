@@ -104,6 +104,7 @@ def read_table(stream: IO[str], header: Header, name: str, ledger: Ledger) -> It
         elif len(lines.row) > 1:
             problem = f"runs over {len(lines.row)} lines and {problem}"
         remedy = f'Put fields that hold {header.delimiter!r} in quotes, and write a quote inside them as "".'
+        remedy = "Add the missing fields." if 0 < len(cells) < width else remedy
         yield number, RecordError("invalid_row", f"the row {problem}: {first[:80]!r}. {remedy}"), 0
 
 

@@ -2,7 +2,7 @@
 
 import datetime
 
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -85,7 +85,8 @@ def show_manifest(console: Console, url: str, manifest: Manifest, versions: dict
     template = recipe["template"] if isinstance(recipe["template"], str) else "of the recipe"
     say(console, f"Tokenizer {recipe['tokenizer']}, template {template}, up to {manifest.max_length:,} tokens a row")
     size = sum(shard.size for shard in manifest.shards)
-    say(console, f"{len(manifest.shards):,} shards, {size / 1e6:,.1f} MB, {manifest.seams:,} seams\n")
+    say(console, f"Shards: {len(manifest.shards):,}, with {filesize.decimal(size)}")
+    say(console, f"Trained tokens that begin in a prompt and end in its answer: {manifest.seams:,}\n")
     show_counts(console, manifest)
     show_warnings(console, manifest.warnings)
     say(console, "", "\nVersions", "bold")

@@ -91,7 +91,9 @@ def _explain_remote(url: str, error: Exception) -> SftError | None:
     else:
         status, code = getattr(response, "status_code", 500), type(error).__name__
     if code in ("NoSuchBucket", "InvalidBucketName", "ParamValidationError"):
-        return SftError(f"The bucket of {url} does not exist. Create it, or check its name and AWS_ENDPOINT_URL.")
+        return SftError(
+            f"The bucket {url.split('/')[2]} does not exist. Create it, or check its name and AWS_ENDPOINT_URL."
+        )
     if isinstance(error, FileNotFoundError):
         return None
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in code or "Profile" in code:

@@ -117,7 +117,7 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     name = os.path.expanduser(name)
-    remedy = "Give a model's name on the Hugging Face Hub (set HF_TOKEN if it is gated), or a folder with its tokenizer"
+    remedy = "Check the spelling: it is a folder, or a name on the Hugging Face Hub (set HF_TOKEN if it is gated)"
     if os.path.isdir(name) and not has_tokenizer(name):
         raise SftError(f"The folder {name} holds no tokenizer. {remedy}.")
     try:

@@ -63,6 +63,9 @@ class Run:
         self._set_up()
         resumed_from = self._step
         self._report(advance=self._step, total=self._total)
+        rows, batch = self._manifest.splits["train"].rows, self._train.state_dict()["global_batch_size"]
+        if self._settings.batching != "packing" and rows % batch > rows / 100:
+            self._report(message=f"Each epoch leaves out {rows % batch} of {rows} rows, which do not fill a batch.")
         with on_sigterm(self._stop_asked.set):
             if not self._checkpoint:
                 self._evaluate()

@@ -115,7 +115,7 @@ def test_columns_roles_prompt_and_system_map_anything_else(read):
         ({"messages": [U, A | {"role": "bot"}]}, "unknown_role", "roles: {bot: assistant}"),
         ({"messages": [U]}, "no_answer", "no answer"),
         ({"messages": []}, "no_answer", "no answer"),
-        ({"prompt": "", "completion": "a"}, "no_answer", "needs a prompt"),
+        ({"prompt": "", "completion": "a"}, "empty_prompt", "prompt is empty"),
         ({"messages": [U, A | {"content": " "}]}, "empty_answer", "message 2"),
         ({"messages": [U | {"content": [{"type": "image_url"}]}, A]}, "unsupported_content", "image_url"),
         ({"instruction": "q", "output": None, "text": "all"}, "missing_field", "output"),
@@ -162,4 +162,4 @@ def test_pairs_have_a_weight_and_a_system_prompt(read):
 
 
 def test_a_system_prompt_does_not_excuse_an_empty_question(read):
-    assert (1, "no_answer") in read('{"prompt": "", "completion": "a"}', system="S").losses
+    assert (1, "empty_prompt") in read('{"prompt": "", "completion": "a"}', system="S").losses
