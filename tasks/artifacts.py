@@ -13,7 +13,7 @@ from sft_core import progress
 from sft_core.build.publish import Summary
 from sft_core.train.settings import TrainResult
 
-_UPDATE_SECONDS = 2
+_UPDATE_SECONDS = 5
 _MOST_ROWS = 100
 
 

@@ -48,7 +48,7 @@ class Blob(NamedTuple):
     size: int
     unpacked_size: int
     checksum: str
-    """Of the unpacked bytes, so that it names the content whichever zstd packed it."""
+    """Of the unpacked bytes, so that it names the content whichever release of lz4 packed it."""
 
 
 class Receipt(BaseModel):
@@ -89,7 +89,7 @@ class BlobWriter:
     def add(self, data: bytes) -> Blob:
         if len(self._buffer) > FILE_BYTES:
             self.flush()
-        packed = pa.compress(data, "zstd", asbytes=True)
+        packed = pa.compress(data, "lz4", asbytes=True)
         blob = Blob(self._path, len(self._buffer), len(packed), len(data), checksum(data))
         self._buffer += packed
         return blob
@@ -106,7 +106,7 @@ class BlobWriter:
 def read_blob(store: Store, blob: Blob) -> bytes:
     try:
         packed = store.read(blob.path, blob.offset, blob.offset + blob.size)
-        data: bytes = pa.decompress(packed, blob.unpacked_size, "zstd", asbytes=True)
+        data: bytes = pa.decompress(packed, blob.unpacked_size, "lz4", asbytes=True)
         if checksum(data) == blob.checksum:
             return data
     except OSError:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from sft_core import progress
 from sft_core.build.cache import Blob, read_array, read_note
 from sft_core.hashing import checksum, key_of
-from sft_core.rows import Rows, gather
+from sft_core.rows import Rows
 from sft_core.store import remote
 from sft_core.store.manifest import Shard
 from sft_core.store.shards import block_tokens, serialize
@@ -86,7 +86,11 @@ def _tokens(store: Store, piece: Slice) -> NDArray[np.int32]:
     tokens, lengths = read_array(store, piece.blob, np.int32), piece.rows["length"].astype(np.int64)
     if lengths.sum() == len(tokens):
         return tokens
-    return gather(tokens, piece.rows["start"].astype(np.int64), lengths)
+    # Nearly all rows are kept, so this copies a few long runs.
+    starts = piece.rows["start"].astype(np.int64)
+    breaks = np.flatnonzero(starts[1:] != (starts + lengths)[:-1])
+    runs = zip(starts[np.r_[0, breaks + 1]], (starts + lengths)[np.r_[breaks, -1]], strict=True)
+    return np.concatenate([tokens[start:end] for start, end in runs])
 
 
 def _fingerprint(store: Store, shard: Shard) -> str:

@@ -104,6 +104,7 @@ def _start(parent: int, sender: Connection) -> None:
 
     threading.Thread(target=watch_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
+    os.nice(10)  # The driver and Prefect hand out the work, and must not queue behind it.
     gc.set_threshold(200_000)  # Batches make many objects and no cycles.
     go_without_torch()
     progress.listen(sender.send)

@@ -70,7 +70,6 @@ def prepare(given: RecipeValues, direct: Direct = False, dask: Dask = None, json
     if direct and dask:
         raise SftError("--dask runs through Prefect. Leave out --direct or --dask.")
     from sft_core.build import workers
-    from sft_core.build.direct import build
     from sft_core.build.partition import warm_up
     from sft_core.build.plan import check_reachable
     from sft_core.cli.bars import showing_progress
@@ -83,6 +82,8 @@ def prepare(given: RecipeValues, direct: Direct = False, dask: Dask = None, json
     count = 1 if dask else recipe.workers or workers.default_count()
     with showing_progress(err, "start"), workers.pool(count):
         if direct:
+            from sft_core.build.direct import build
+
             summary = build(recipe)
         else:
             for _ in range(count):  # Prefect takes seconds to start, on one core.

@@ -16,13 +16,8 @@ def prefect_server(needs_real_one: bool = False, quiet: bool = True) -> Iterator
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
-    from prefect import get_client
-    from prefect.settings import (
-        PREFECT_API_URL,
-        PREFECT_SERVER_EPHEMERAL_ENABLED,
-        get_current_settings,
-        temporary_settings,
-    )
+    from prefect import get_client, settings
+    from prefect.settings import get_current_settings, temporary_settings
 
     url = get_current_settings().api.url
     if url:
@@ -41,9 +36,15 @@ def prefect_server(needs_real_one: bool = False, quiet: bool = True) -> Iterator
         )
     else:
         progress.report(progress.Event("start", message="Starting a temporary Prefect server. --direct needs none."))
-        with temporary_settings({PREFECT_SERVER_EPHEMERAL_ENABLED: True}), get_client(sync_client=True) as client:
+        # One run needs neither block types nor automations, which cost the server seconds of CPU.
+        lean = {
+            settings.PREFECT_SERVER_EPHEMERAL_ENABLED: True,
+            settings.PREFECT_API_BLOCKS_REGISTER_ON_START: False,
+            settings.PREFECT_API_SERVICES_TRIGGERS_ENABLED: False,
+        }
+        with temporary_settings(lean), get_client(sync_client=True) as client:
             url = str(client.api_url).rstrip("/")
         with temporary_settings(
-            {PREFECT_API_URL: url}
+            {settings.PREFECT_API_URL: url}
         ):  # So that Dask workers use it too, and start none of their own.
             yield

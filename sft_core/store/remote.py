@@ -3,12 +3,13 @@
 import errno
 import io
 import os
+import random
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
 import fsspec
-import tenacity
 import xxhash
 
 from sft_core.errors import SftError, TransientError, first_line
@@ -16,8 +17,9 @@ from sft_core.errors import SftError, TransientError, first_line
 T = TypeVar("T")
 OnRead = Callable[[int, int], None]
 """Is told where each read starts and ends."""
-ATTEMPTS = 5
+RETRY_SECONDS = (0.2, 0.4, 0.8, 1.6)
 READ_BYTES = 4 << 20
+_JITTER = random.Random()  # Its own, so that a retry leaves a training run's random state alone.
 _LOCAL = fsspec.filesystem("file")
 
 
@@ -56,14 +58,18 @@ def _connect(scheme: str, pid: int, environment: object) -> Any:
     return client
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(TransientError),
-    stop=tenacity.stop_after_attempt(ATTEMPTS),
-    wait=tenacity.wait_exponential(multiplier=0.2) + tenacity.wait_random(0, 0.2),
-    reraise=True,
-)
 def attempt(url: str, action: Callable[[Any, str], T]) -> T:
     """Run `action(filesystem, path)`. A missing file stays a FileNotFoundError, which callers give a meaning."""
+    # A plain loop, because tenacity keeps arguments and results in reference cycles, and these hold whole shards.
+    for pause in RETRY_SECONDS:
+        try:
+            return _attempt_once(url, action)
+        except TransientError:
+            time.sleep(pause * _JITTER.uniform(1, 1.5))
+    return _attempt_once(url, action)
+
+
+def _attempt_once(url: str, action: Callable[[Any, str], T]) -> T:
     try:
         return action(*locate(url))
     except SftError:

@@ -52,7 +52,7 @@ class Shapes:
             text = message.content
             if message.extra or not text:
                 return None
-            if (text[0].isspace() or text[-1].isspace()) and (not self._keeps_edges or text.isspace()):
+            if text.isspace() or not (self._keeps_edges or text.strip() == text):
                 return None
             texts.append(text)
             shape.append((message.role, message.train))

@@ -99,9 +99,8 @@ class Run:
             changed.append(f"it has done {checkpoint.step} steps, and this run has {self._total}")
         if version is None and checkpoint.step == self._total:
             latest = read_manifest(self._data).version
-            changed += [f"it finished on version {self._manifest.version}, not {latest}"] * (
-                latest != self._manifest.version
-            )
+            if latest != self._manifest.version:
+                changed.append(f"it finished on version {self._manifest.version}, not {latest}")
         if changed:
             raise SftError(
                 f"{self._out.root} holds another run: {'; '.join(changed)}. Restore that, or use a new --out."

@@ -57,7 +57,7 @@ def test_after_an_outage_the_last_version_is_whole_and_finished_work_is_kept(
 
     with monkeypatch.context() as patch:
         patch.setattr(direct, "write_shard", fail)
-        patch.setattr("tenacity.nap.time.sleep", lambda _: None)
+        patch.setattr("sft_core.store.remote.RETRY_SECONDS", [0])
         with pytest.raises(TransientError, match="Cannot reach"):
             build(**settings)
     proxy.failure_rate = 0
