@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from sft_core import progress
 from sft_core.errors import SftError, first_line
@@ -37,7 +38,7 @@ def prefect_server(needs_real_one: bool = False, quiet: bool = True) -> Iterator
     else:
         progress.report(progress.Event("start", message="Starting a temporary Prefect server. --direct needs none."))
         # One run needs neither block types nor automations, which cost the server seconds of CPU.
-        lean = {
+        lean: dict[Any, bool] = {
             settings.PREFECT_SERVER_EPHEMERAL_ENABLED: True,
             settings.PREFECT_API_BLOCKS_REGISTER_ON_START: False,
             settings.PREFECT_API_SERVICES_TRIGGERS_ENABLED: False,
