@@ -45,7 +45,6 @@ def prefect_server(needs_real_one: bool = False, quiet: bool = True) -> Iterator
         }
         with temporary_settings(lean), get_client(sync_client=True) as client:
             url = str(client.api_url).rstrip("/")
-        with temporary_settings(
-            {settings.PREFECT_API_URL: url}
-        ):  # So that Dask workers use it too, and start none of their own.
+        # So that Dask workers use it too, and start none of their own.
+        with temporary_settings({settings.PREFECT_API_URL: url}):
             yield

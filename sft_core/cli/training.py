@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from sft_core.cli.options import Direct, Json, Url, Version, setting
 from sft_core.dataset import open_dataset
-from sft_core.errors import SftError, require_extra
+from sft_core.errors import SftError
 from sft_core.settings import validate
+from sft_core.train import launch
 from sft_core.train.settings import Batching, Precision, Schedule, Training
 
 
@@ -46,14 +47,13 @@ def train(
     """Fine-tune a model on a dataset. The same command again resumes from the last checkpoint."""
     given = {name: value for name, value in locals().items() if value is not None and name in Training.model_fields}
     settings = validate(Training, given, "Bad settings")
-    require_extra("train", "torch", "accelerate", "peft", "matplotlib")
+    launch.check_installed()
     if "LOCAL_RANK" in os.environ and not direct:
         raise SftError("Under torchrun or accelerate launch, every rank would start a flow of its own. Add --direct.")
     open_dataset(url, version)
     from sft_core.cli.bars import showing_progress
     from sft_core.cli.prefect_setup import prefect_server
     from sft_core.report import terminal
-    from sft_core.train import launch
 
     with showing_progress(terminal.make_console(stderr=True), "start"):
         if direct:

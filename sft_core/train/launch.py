@@ -24,8 +24,12 @@ from sft_core.train.settings import Training, TrainResult
 _SECONDS_TO_SAVE = 600
 
 
-def train(url: str, version: str | None, settings: Training) -> TrainResult:
+def check_installed() -> None:
     errors.require_extra("train", "torch", "accelerate", "peft", "matplotlib")
+
+
+def train(url: str, version: str | None, settings: Training) -> TrainResult:
+    check_installed()
     if settings.nproc > 1 and "LOCAL_RANK" not in os.environ:
         return _under_torchrun(url, version, settings)
     import torch
