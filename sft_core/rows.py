@@ -23,7 +23,10 @@ def ids_of(tokens: Int32) -> Int32:
 
 
 def labels_of(tokens: Int32) -> Int32:
-    return np.where(tokens < 0, np.int32(IGNORED), tokens)
+    labels = tokens >> 31  # All ones where untrained. Masking takes less than half the time of `np.where`.
+    labels &= tokens ^ IGNORED
+    labels ^= tokens
+    return labels
 
 
 def as_lists(tokens: Int32) -> dict[str, list[int]]:
@@ -33,9 +36,9 @@ def as_lists(tokens: Int32) -> dict[str, list[int]]:
 def offsets_of(lengths: ArrayLike) -> Int64:
     """[n] lengths to [n + 1] offsets."""
     sizes = np.asarray(lengths)
-    offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, dtype=np.int64, out=offsets[1:])
-    return offsets
+    offsets = np.empty(len(sizes) + 1, np.int64)
+    offsets[0], offsets[1:] = 0, sizes  # A sum that widens its input as it goes is four times slower.
+    return offsets.cumsum(out=offsets)
 
 
 def gather(tokens: Int32, starts: Int64, lengths: Int64) -> Int32:

@@ -10,7 +10,7 @@ from prefect.events.worker import EventsWorker
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from sft_core import progress
-from sft_core.build import partition, plan, publish, select, shard, workers
+from sft_core.build import head_start, partition, plan, publish, select, shard, workers
 from sft_core.errors import SftError, first_line, require_extra
 from sft_core.hashing import key_of
 from sft_core.recipe import Recipe
@@ -33,14 +33,14 @@ def check_reachable(recipe: Recipe) -> None:
 
 @step("plan")
 def make_plan(recipe: Recipe) -> plan.Plan:
-    planned = plan.make_plan(recipe)
+    planned = head_start.make_plan(recipe)
     get_run_logger().info("%d input files, and %d tasks to encode them.", len(planned.files), len(planned.workloads))
     return planned
 
 
 @step("ingest-clean-chunk-encode")
 def encode_partitions(workload: partition.Workload) -> None:
-    workers.submit(partition.encode_partitions, workload)()
+    head_start.encode_partitions(workload)
 
 
 @step("split")

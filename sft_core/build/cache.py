@@ -4,17 +4,18 @@ A partition is blobs in `<key>.<n>` files, then a receipt in `<key>.json`. The r
 either has one or was never finished.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import tenacity
-from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from sft_core.build.stages import TimedStage
 from sft_core.errors import SftError
 from sft_core.hashing import checksum
+from sft_core.rows import Int32
 from sft_core.store.storage import Store
 
 FILE_BYTES = 32 << 20
@@ -84,36 +85,63 @@ def read_note(store: Store, path: str, model: type[Model]) -> Model | None:
 class BlobWriter:
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._key = store, key
-        self._buffer, self._files = bytearray(), 0
+        self._pieces: list[bytes] = []
+        self._size = self._files = 0
 
     def add(self, data: bytes) -> Blob:
-        if len(self._buffer) > FILE_BYTES:
-            self.flush()
-        packed = pa.compress(data, "lz4", asbytes=True)
-        blob = Blob(self._path, len(self._buffer), len(packed), len(data), checksum(data))
-        self._buffer += packed
-        return blob
+        return self._append(data, _compress(data))
+
+    def add_tokens(self, tokens: Int32) -> Blob:
+        """Only the high halves of tokens shrink. Leaving the low ones alone is ten times quicker, and no larger."""
+        low, high = tokens.astype(np.uint16), (tokens >> 16).astype(np.int16)
+        return self._append(tokens.data.cast("B"), low.tobytes(), _compress(high.data))
 
     def flush(self) -> None:
-        self._store.write(self._path, bytes(self._buffer))
-        self._buffer, self._files = bytearray(), self._files + 1
+        self._store.write(self._path, b"".join(self._pieces))
+        self._pieces, self._size, self._files = [], 0, self._files + 1
+
+    def _append(self, data: bytes | memoryview, *packed: bytes) -> Blob:
+        if self._size > FILE_BYTES:
+            self.flush()
+        blob = Blob(self._path, self._size, sum(map(len, packed)), len(data), checksum(data))
+        self._pieces += packed
+        self._size += blob.size
+        return blob
 
     @property
     def _path(self) -> str:
         return f"cache/{self._key}.{self._files}"
 
 
-def read_blob(store: Store, blob: Blob) -> bytes:
+def read_blob(store: Store, blob: Blob) -> memoryview:
+    return _read(store, blob, lambda packed: _decompress(packed, blob.unpacked_size))
+
+
+def read_tokens(store: Store, blob: Blob) -> Int32:
+    def unpack(packed: memoryview) -> memoryview:
+        half = blob.unpacked_size // 2
+        tokens = np.frombuffer(_decompress(packed[half:], half), np.int16).astype(np.int32)
+        tokens <<= 16
+        tokens |= np.frombuffer(packed[:half], np.uint16)
+        return tokens.data.cast("B")
+
+    return np.frombuffer(_read(store, blob, unpack), np.int32)
+
+
+def _read(store: Store, blob: Blob, unpack: Callable[[memoryview], memoryview]) -> memoryview:
     try:
-        packed = store.read(blob.path, blob.offset, blob.offset + blob.size)
-        data: bytes = pa.decompress(packed, blob.unpacked_size, "lz4", asbytes=True)
+        data = unpack(memoryview(store.read(blob.path, blob.offset, blob.offset + blob.size)))
         if checksum(data) == blob.checksum:
             return data
-    except OSError:
+    except (OSError, ValueError):
         pass
     store.remove([blob.path])
     raise StaleCacheError(f"The cached file {store.url(blob.path)} was damaged, and is now removed. Run this again.")
 
 
-def read_array(store: Store, blob: Blob, dtype: Any) -> NDArray[Any]:
-    return np.frombuffer(read_blob(store, blob), dtype)
+def _compress(data: bytes | memoryview) -> bytes:
+    return bytes(pa.compress(data, "lz4", asbytes=True))
+
+
+def _decompress(packed: memoryview, size: int) -> memoryview:
+    return memoryview(pa.decompress(packed, size, "lz4", asbytes=True))

@@ -1,7 +1,6 @@
 """Encodes partitions into the cache. This is what workers spend their time on."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +15,7 @@ from sft_core.ingest.readers import Reader
 from sft_core.recipe import Source
 from sft_core.store.storage import Store
 from sft_core.tokens.engine import Engine
-from sft_core.tokens.resolve import Dialect, Request, resolve
+from sft_core.tokens.resolve import Dialect
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,10 @@ class Workload:
     def size(self) -> int:
         return sum(partition.size for partition in self.partitions)
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(partition.key for partition in self.partitions)
+
 
 _loading = threading.Lock()
 _engines: dict[str, Engine] = {}
@@ -62,27 +65,17 @@ def encode_partitions(workload: Workload) -> None:
         _encode(partition, store, encoder, workload.job.rules)
 
 
-def warm_up(request: Request) -> None:
-    """Load the tokenizer ahead of need, for a worker that has time to spare."""
-    bundle = resolve(request)
-    _engine(bundle.key, lambda: bundle.files["tokenizer.json"])
-
-
-def _engine(key: str, read: Callable[[], bytes]) -> Engine:
+def _encoder(job: Job) -> Encoder:
     """Loading a tokenizer takes longer than encoding a partition, so a process keeps its last few."""
+    key = job.tokenizer_key
     with _loading:
         if key not in _engines:
             if len(_engines) >= _KEPT:
                 _engines.clear()
                 _encoders.clear()
-            _engines[key] = Engine(read().decode())
-        return _engines[key]
-
-
-def _encoder(job: Job) -> Encoder:
-    engine = _engine(job.tokenizer_key, lambda: Store(job.out).read(f"tokenizers/{job.tokenizer_key}/tokenizer.json"))
-    name = repr((job.tokenizer_key, job.dialect, job.rules.limits))
-    return _encoders.setdefault(name, Encoder(engine, job.dialect, job.rules.limits))
+            _engines[key] = Engine(Store(job.out).read(f"tokenizers/{key}/tokenizer.json").decode())
+        name = repr((key, job.dialect, job.rules.limits))
+        return _encoders.setdefault(name, Encoder(_engines[key], job.dialect, job.rules.limits))
 
 
 def _encode(partition: Partition, store: Store, encoder: Encoder, rules: Rules) -> None:
@@ -93,7 +86,7 @@ def _encode(partition: Partition, store: Store, encoder: Encoder, rules: Rules) 
     for encoded in pipeline.encoded():
         if len(encoded.rows):
             index += _index(encoded, len(tokens))
-            tokens.append(writer.add(encoded.rows.tokens.tobytes()))
+            tokens.append(writer.add_tokens(encoded.rows.tokens))
             seams += int(encoded.rows.seams.sum())
         progress.report(progress.Event("encode", reader.fetched - reported))
         reported = reader.fetched

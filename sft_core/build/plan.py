@@ -18,8 +18,8 @@ from sft_core.store.manifest import LATEST, File, Latest, TokenizerInfo, read_if
 from sft_core.store.storage import Store
 from sft_core.tokens.resolve import Request, resolve
 
-ALGORITHM = 1
-"""Raise this when a change to the code alters what any partition or shard holds."""
+ALGORITHM = 2
+"""Raise this when a change to the code alters what any partition holds, or how the cache stores it."""
 PARTITION_BYTES = 16 << 20
 FILES_PER_WORKLOAD = 200
 IO_THREADS = 16

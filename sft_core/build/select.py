@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sft_core import progress, split
 from sft_core.build import accounts
 from sft_core.build.accounts import Part
-from sft_core.build.cache import INDEX, Receipt, StaleCacheError, read_array, read_blob, read_note, receipt_path
+from sft_core.build.cache import INDEX, Receipt, StaleCacheError, read_blob, read_note, receipt_path
 from sft_core.build.plan import IO_THREADS, Plan
 from sft_core.build.shard import ROW, ShardJob, Slice, plan_shards
 from sft_core.build.stages import TimedStage
@@ -53,7 +53,7 @@ def select(plan: Plan) -> Selection:
             slices = list(_slices(own, copies, counts))
             shards += plan_shards(plan.store.root, side, str(source.name), plan.recipe.max_length, slices)
 
-    fresh = {partition.key for workload in plan.workloads for partition in workload.partitions}
+    fresh = {key for workload in plan.workloads for key in workload.keys}
     stages = accounts.add_stages(parts, fresh)
     rows_out = sum(counts.rows for sides in splits for counts in sides.values())
     lost = len(records) - records["reason"].null_count()
@@ -74,7 +74,8 @@ def _load(plan: Plan) -> list[Part]:
         receipt = read_note(store, receipt_path(key), Receipt)
         if receipt is None:
             raise StaleCacheError(f"{store.url(receipt_path(key))} went missing during the build. Run this again.")
-        return receipt, read_array(store, receipt.index, INDEX), orjson.loads(read_blob(store, receipt.losses))
+        index, losses = read_blob(store, receipt.index), read_blob(store, receipt.losses)
+        return receipt, np.frombuffer(index, INDEX), orjson.loads(losses)
 
     parts = []
     with ThreadPoolExecutor(IO_THREADS) as threads:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from sft_core import progress
-from sft_core.build.cache import Blob, read_array, read_note
+from sft_core.build.cache import Blob, read_note, read_tokens
 from sft_core.hashing import checksum, key_of
-from sft_core.rows import Rows
+from sft_core.rows import Int32
 from sft_core.store import remote
 from sft_core.store.manifest import Shard
 from sft_core.store.shards import block_tokens, serialize
@@ -70,10 +70,17 @@ def write_shard(job: ShardJob) -> Written:
     written = read_note(store, note, Written)
     if written is None or _fingerprint(store, written.shard) != written.fingerprint:
         index = np.concatenate([piece.rows for piece in job.slices])
-        rows = Rows.of(np.concatenate([_tokens(store, piece) for piece in job.slices]), index["length"])
+        runs = (run for piece in job.slices for run in _runs(store, piece))
         origins = pa.array(f"{piece.file}:{line}" for piece in job.slices for line in piece.rows["line"].tolist())
         shard, data = serialize(
-            rows, origins, index["group"], key=job.key, split=job.split, source=job.source, max_length=job.max_length
+            runs,
+            index["length"],
+            origins,
+            index["group"],
+            key=job.key,
+            split=job.split,
+            source=job.source,
+            max_length=job.max_length,
         )
         store.write(shard.path, data)
         written = Written(shard=shard, fingerprint=_fingerprint(store, shard))
@@ -82,15 +89,13 @@ def write_shard(job: ShardJob) -> Written:
     return written.model_copy(update={"seconds": time.perf_counter() - started})
 
 
-def _tokens(store: Store, piece: Slice) -> NDArray[np.int32]:
-    tokens, lengths = read_array(store, piece.blob, np.int32), piece.rows["length"].astype(np.int64)
-    if lengths.sum() == len(tokens):
-        return tokens
-    # Nearly all rows are kept, so this copies a few long runs.
-    starts = piece.rows["start"].astype(np.int64)
-    breaks = np.flatnonzero(starts[1:] != (starts + lengths)[:-1])
-    runs = zip(starts[np.r_[0, breaks + 1]], (starts + lengths)[np.r_[breaks, -1]], strict=True)
-    return np.concatenate([tokens[start:end] for start, end in runs])
+def _runs(store: Store, piece: Slice) -> Iterator[Int32]:
+    """The tokens of rows that lie side by side. Nearly all rows are kept, so these are few and long."""
+    tokens, starts = read_tokens(store, piece.blob), piece.rows["start"].astype(np.int64)
+    ends = starts + piece.rows["length"]
+    breaks = np.flatnonzero(starts[1:] != ends[:-1])
+    for start, end in zip(starts[np.r_[0, breaks + 1]], ends[np.r_[breaks, -1]], strict=True):
+        yield tokens[start:end]
 
 
 def _fingerprint(store: Store, shard: Shard) -> str:

@@ -1,5 +1,6 @@
 """The commands that read raw data."""
 
+import contextlib
 import shlex
 import time
 from collections import Counter
@@ -69,29 +70,25 @@ def prepare(given: RecipeValues, direct: Direct = False, dask: Dask = None, json
     started, recipe = time.monotonic(), given.recipe()
     if direct and dask:
         raise SftError("--dask runs through Prefect. Leave out --direct or --dask.")
-    from sft_core.build import workers
-    from sft_core.build.partition import warm_up
+    from sft_core.build import head_start, workers
     from sft_core.build.plan import check_reachable
     from sft_core.cli.bars import showing_progress
-    from sft_core.cli.prefect_setup import prefect_server
+    from sft_core.cli.prefect_setup import flow_runner
     from sft_core.report import terminal
-    from sft_core.tokens.resolve import Request
 
     out, err = terminal.make_console(), terminal.make_console(stderr=True)
     check_reachable(recipe)
-    count = 1 if dask else recipe.workers or workers.default_count()
-    with showing_progress(err, "start"), workers.pool(count):
+    with showing_progress(err, "start"):
         if direct:
             from sft_core.build.direct import build
 
-            summary = build(recipe)
+            with workers.pool(recipe.workers):
+                summary = build(recipe)
         else:
-            for _ in range(count):  # Prefect takes seconds to start, on one core.
-                workers.submit(warm_up, Request.of(recipe))
-            with prefect_server():
+            with flow_runner() as run, contextlib.nullcontext() if dask else head_start.begin(recipe):
                 from sft_core.flows import prepare_flow
 
-                summary = prepare_flow(recipe, dask)
+                summary = run(prepare_flow, recipe, dask)
     terminal.show_warnings(err, summary.warnings)
     if json:
         print(summary.model_dump_json(indent=2))

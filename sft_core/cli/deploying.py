@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from sft_core.cli.options import Dask
-from sft_core.cli.prefect_setup import prefect_server
+from sft_core.cli.prefect_setup import require_server
 from sft_core.recipe import Recipe
 
 RecipeFile = Annotated[Path, Option(metavar="FILE.yaml", help="With a `train` section, new versions are trained on.")]
@@ -18,14 +18,14 @@ Name = Annotated[str | None, Option(help="The name of both deployments. Default:
 def serve(recipe: RecipeFile, cron: Cron, timezone: Timezone = "UTC", name: Name = None, dask: Dask = None) -> None:
     """Build on a schedule and train, from this process."""
     settings = Recipe.from_file(recipe)
-    with prefect_server(needs_real_one=True, quiet=False):
-        import prefect
+    require_server(quiet=False)
+    import prefect
 
-        from sft_core.flows.deployments import make_deployments
+    from sft_core.flows.deployments import make_deployments
 
-        deployments = make_deployments(settings, name or recipe.stem, cron, timezone, dask)
-        _describe(settings, name or recipe.stem, cron, "Serving")
-        prefect.serve(*deployments, print_starting_message=False)
+    deployments = make_deployments(settings, name or recipe.stem, cron, timezone, dask)
+    _describe(settings, name or recipe.stem, cron, "Serving")
+    prefect.serve(*deployments, print_starting_message=False)
 
 
 def deploy(
@@ -39,10 +39,10 @@ def deploy(
 ) -> None:
     """Register a scheduled build and training for Prefect workers."""
     settings = Recipe.from_file(recipe)
-    with prefect_server(needs_real_one=True):
-        from sft_core.flows.deployments import make_deployments, register
+    require_server()
+    from sft_core.flows.deployments import make_deployments, register
 
-        register(make_deployments(settings, name or recipe.stem, cron, timezone, dask, (cpu_pool, gpu_pool)))
+    register(make_deployments(settings, name or recipe.stem, cron, timezone, dask, (cpu_pool, gpu_pool)))
     _describe(settings, name or recipe.stem, cron, "Registered")
     for pool in (cpu_pool, gpu_pool):
         print(f"Next: prefect worker start --pool {pool} --install-policy never")

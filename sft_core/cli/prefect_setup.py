@@ -2,49 +2,112 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
 
 from sft_core import progress
+from sft_core.cli import temporary_server
 from sft_core.errors import SftError, first_line
 
+T = TypeVar("T")
+_STOP_SECONDS = 5
 
-@contextlib.contextmanager
-def prefect_server(needs_real_one: bool = False, quiet: bool = True) -> Iterator[None]:
-    """The server in PREFECT_API_URL, or else Prefect's temporary one, with its telemetry off."""
-    if quiet:  # The logs still reach the server. The terminal has bars and one message for an error.
-        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    os.environ.setdefault("DO_NOT_TRACK", "1")
-    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-    os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
-    from prefect import get_client, settings
-    from prefect.settings import get_current_settings, temporary_settings
 
-    url = get_current_settings().api.url
-    if url:
-        with get_client(sync_client=True) as client:
-            problem = client.api_healthcheck()
-        if problem:
-            raise SftError(
-                f"No Prefect server answers at {url}: {first_line(problem)}. Start it or mend PREFECT_API_URL."
-                + " Or use --direct." * (not needs_real_one)
-            )
-        yield
-    elif needs_real_one:
+class Run(Protocol):
+    def __call__(self, flow: Callable[..., T], *arguments: object) -> T: ...
+
+
+def require_server(quiet: bool = True) -> None:
+    _configure(quiet)
+    if not _own_server(""):
         raise SftError(
             "Schedules need a Prefect server. Run `prefect server start`, "
             "and set PREFECT_API_URL=http://127.0.0.1:4200/api."
         )
-    else:
-        progress.report(progress.Event("start", message="Starting a temporary Prefect server. --direct needs none."))
-        # One run needs neither block types nor automations, which cost the server seconds of CPU.
-        lean: dict[Any, bool] = {
-            settings.PREFECT_SERVER_EPHEMERAL_ENABLED: True,
-            settings.PREFECT_API_BLOCKS_REGISTER_ON_START: False,
-            settings.PREFECT_API_SERVICES_TRIGGERS_ENABLED: False,
-        }
-        with temporary_settings(lean), get_client(sync_client=True) as client:
-            url = str(client.api_url).rstrip("/")
-        # So that Dask workers use it too, and start none of their own.
-        with temporary_settings({settings.PREFECT_API_URL: url}):
-            yield
+
+
+@contextlib.contextmanager
+def flow_runner() -> Iterator[Run]:
+    """Gives a function that runs a flow on the user's server, or else on a temporary one, for which only it waits."""
+    _configure(quiet=True)
+    with contextlib.ExitStack() as stack:
+        # Only Prefect can read its profiles. The server starts during that import, in case they name none.
+        wait = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(_temporary_server())
+        if not _own_server(" Or use --direct.") and wait:
+            message = "Starting a temporary Prefect server. --direct needs none."
+            progress.report(progress.Event("start", message=message))
+            yield lambda flow, *arguments: _run_at(wait(), flow, *arguments)
+            return
+    yield lambda flow, *arguments: flow(*arguments)
+
+
+def _configure(quiet: bool) -> None:
+    if quiet:  # The logs still reach the server. The terminal has bars and one message for an error.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+
+
+def _own_server(other_remedy: str) -> bool:
+    """Whether the user has named a server. It must answer."""
+    from prefect import get_client
+    from prefect.settings import get_current_settings
+
+    if not (url := get_current_settings().api.url):
+        return False
+    with get_client(sync_client=True) as client:
+        if problem := client.api_healthcheck():
+            raise SftError(
+                f"No Prefect server answers at {url}: {first_line(problem)}. "
+                f"Start it or mend PREFECT_API_URL.{other_remedy}"
+            )
+    return True
+
+
+@contextlib.contextmanager
+def _temporary_server() -> Iterator[Callable[[], str]]:
+    """Gives a function that waits for the server's URL."""
+    command, pipe = [sys.executable, "-P", temporary_server.__file__], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        # In a session of its own, it outlasts Ctrl-C and records how the run ended.
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True) as server,
+    ):
+        url = None
+
+        def wait() -> str:
+            nonlocal url
+            url = next((line.strip() for line in server.stdout or () if line.startswith("http://")), None)
+            if url is None:
+                log.seek(0)
+                lines = ["it ended", *(line.strip() for line in log if re.match(r"[\w.]+(Error|Exception): ", line))]
+                raise SftError(
+                    f"Prefect's temporary server did not start: {lines[-1]}. "
+                    "Check its database, or set PREFECT_HOME to a new folder. Or use --direct."
+                )
+            return url
+
+        try:
+            yield wait
+        finally:
+            if url:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    server.communicate(timeout=_STOP_SECONDS)
+            server.kill()
+
+
+def _run_at(url: str, flow: Callable[..., T], *arguments: object) -> T:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: url}):
+        try:
+            return flow(*arguments)
+        finally:  # They would send the rest at exit, when the server is gone.
+            APILogWorker.drain_all()
+            EventsWorker.drain_all()

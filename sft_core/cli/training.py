@@ -52,17 +52,17 @@ def train(
         raise SftError("Under torchrun or accelerate launch, every rank would start a flow of its own. Add --direct.")
     open_dataset(url, version)
     from sft_core.cli.bars import showing_progress
-    from sft_core.cli.prefect_setup import prefect_server
+    from sft_core.cli.prefect_setup import flow_runner
     from sft_core.report import terminal
 
     with showing_progress(terminal.make_console(stderr=True), "start"):
         if direct:
             result = launch.train(url, version, settings)
         else:
-            with prefect_server():
+            with flow_runner() as run:
                 from sft_core.flows import train_flow
 
-                result = train_flow(url, settings, version)
+                result = run(train_flow, url, settings, version)
     if os.environ.get("RANK", "0") != "0":
         return
     if json:

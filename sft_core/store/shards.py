@@ -1,7 +1,7 @@
 """Shards: plain Parquet files whose row groups can be fetched and checked one at a time."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sft_core.hashing import checksum, sha256
 from sft_core.loader.packing import pack
-from sft_core.rows import Rows, ids_of, labels_of
+from sft_core.rows import Int32, Rows, ids_of, labels_of, offsets_of
 from sft_core.store.manifest import Block, DamagedError, Shard, Span
 from sft_core.store.remote import RangeFile
 from sft_core.store.storage import Store
@@ -43,18 +43,26 @@ def block_tokens(max_length: int) -> int:
 
 
 def serialize(
-    rows: Rows, origins: pa.Array, groups: NDArray[np.uint64], *, key: str, split: str, source: str, max_length: int
+    runs: Iterable[Int32],
+    lengths: Int32,
+    origins: pa.Array,
+    groups: NDArray[np.uint64],
+    *,
+    key: str,
+    split: str,
+    source: str,
+    max_length: int,
 ) -> tuple[Shard, bytes]:
-    """The bytes of a shard, and its entry in the manifest."""
-    total = int(rows.offsets[-1])
-    marks = np.linspace(0, total, max(1, round(total / block_tokens(max_length))) + 1)
-    cuts = np.unique(np.searchsorted(rows.offsets, marks)).tolist()
-    sink, extents = pa.BufferOutputStream(), []
+    """A shard's entry in the manifest, and its bytes. `runs` are its tokens, of which one block is held at a time."""
+    edges = offsets_of(lengths)
+    marks = np.linspace(0, edges[-1], max(1, round(int(edges[-1]) / block_tokens(max_length))) + 1)
+    cuts = np.unique(np.searchsorted(edges, marks)).tolist()
+    sink, extents = io.BytesIO(), []
     # The key keeps the copies of a repeated source apart: readers such as `datasets` may read a path only once.
     schema = SCHEMA.with_metadata({"sft_core.key": key})
     with pq.ParquetWriter(sink, schema, **_WRITING) as writer:
-        for first, last in pairwise(cuts):
-            block, start = rows.slice(first, last), sink.tell()
+        for (first, last), tokens in zip(pairwise(cuts), _regroup(runs, np.diff(edges[cuts])), strict=True):
+            block, start = Rows.of(tokens, lengths[first:last]), sink.tell()
             offsets = pa.array(block.offsets, pa.int32())
             columns = [
                 pa.ListArray.from_arrays(offsets, ids_of(block.tokens)),
@@ -65,19 +73,19 @@ def serialize(
                 groups[first:last].astype(">u8").tobytes().hex(" ", 8).split(),
             ]
             writer.write_table(pa.table(columns, schema=schema), row_group_size=len(block))
-            extents.append((start, sink.tell(), block))
-    data: bytes = sink.getvalue().to_pybytes()
+            extents.append((start, sink.tell(), block.lengths))
+    data = sink.getvalue()
     view = memoryview(data)
     blocks = [
         Block(
             offset=start,
             size=end - start,
             checksum=checksum(view[start:end]),
-            rows=len(block),
-            tokens=len(block.tokens),
-            packs=len(pack(block.lengths, max_length)),
+            rows=len(sizes),
+            tokens=int(sizes.sum()),
+            packs=len(pack(sizes, max_length)),
         )
-        for start, end, block in extents
+        for start, end, sizes in extents
     ]
     end = extents[-1][1]
     footer = Span(offset=end, size=len(data) - end, checksum=checksum(view[end:]))
@@ -86,6 +94,18 @@ def serialize(
     return Shard(
         path=path, size=len(data), sha256=digest, split=split, source=source, footer=footer, blocks=blocks
     ), data
+
+
+def _regroup(runs: Iterable[Int32], sizes: Iterable[int]) -> Iterator[Int32]:
+    """The same tokens, cut to other sizes."""
+    source, rest = iter(runs), np.zeros(0, np.int32)
+    for wanted in sizes:
+        pieces = []
+        while wanted > len(rest):
+            pieces.append(rest)
+            wanted, rest = wanted - len(rest), next(source)
+        yield np.concatenate([*pieces, rest[:wanted]])
+        rest = rest[wanted:]
 
 
 def read_footer(store: Store, shard: Shard) -> pq.FileMetaData:

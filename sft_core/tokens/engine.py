@@ -1,8 +1,8 @@
 """Text to ids and masks.
 
 `tokenizers` defines the result. fastokens is some 20 times faster and does the work where it agrees: on a fixed probe
-when it loads, and on one text of every large batch. It gives no offsets, so the byte width of each token stands in for
-them, in the rows where the widths add up to the text.
+when it loads, and on one text of every large batch. It gives no offsets, so the width of each token stands in for them,
+in the rows where the widths add up to the text.
 """
 
 import contextlib
@@ -15,20 +15,17 @@ from typing import Any
 import fastokens
 import numpy as np
 import orjson
-import pyarrow as pa
-import pyarrow.compute as pc
 import tokenizers
 
 from sft_core.rows import Int32, Int64, Rows, mark, offsets_of
 from sft_core.tokens.controls import Controls
+from sft_core.tokens.widths import CHARACTER, token_widths
 
 Parts = list[str]
 """The text of a row, cut into an odd number of parts: untrained, trained, untrained and so on."""
 
 _PROBE = "He's said:  1234567 ≠ 3.14!\r\n\n\t Ünï e\u0301 日本語です。 Привет 👩‍🔬 \n x  "
 _AUDITED_BATCH = 64
-_UNKNOWN_WIDTH = 1 << 27
-"""Wider than any record, so that the widths of a row with such a token never add up."""
 
 
 class Engine:
@@ -41,14 +38,11 @@ class Engine:
         steps = _steps(self._plain.normalizer) + _steps(self._plain.pre_tokenizer)
         self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
         self._adds_prefix_space = any(step["type"] in ("Prepend", "Metaspace") for step in steps)
-        self._widths = self._byte_widths() if self._fast and all(map(_keeps_text, steps)) else None
+        measurable = self._fast and all(map(_keeps_text, steps))
+        self._widths = token_widths(self._plain, self._byte_level, self._adds_prefix_space) if measurable else None
         self._is_added = np.zeros(0 if self._widths is None else len(self._widths), bool)
         if self._widths is not None:
             self._is_added[list(self._plain.get_added_tokens_decoder())] = True
-
-    @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
 
     def token_id(self, token: str) -> int | None:
         found = self._plain.token_to_id(token)
@@ -79,8 +73,8 @@ class Engine:
         rows = self.ids(texts)
         counts = np.fromiter(map(len, drafts), np.int64, len(drafts))
         row_parts = offsets_of(counts)  # [rows + 1]
-        sizes = pc.binary_length(pa.array(chain.from_iterable(drafts), pa.large_string(), size=row_parts[-1]))
-        part_edges = offsets_of(sizes.to_numpy())  # [parts + 1], in bytes
+        sizes = np.fromiter(map(len, chain.from_iterable(drafts)), np.int64, row_parts[-1])
+        part_edges = CHARACTER * offsets_of(sizes)  # [parts + 1]
         edges, exact = self._token_edges(rows, self._widths, np.diff(part_edges[row_parts]))
         if self._plain.normalizer is not None:
             exact &= [text.isascii() or unicodedata.is_normalized("NFC", text) for text in texts]
@@ -155,7 +149,7 @@ class Engine:
         return Rows.concat([_mark_overlaps(encoding.ids, encoding.offsets, parts) for encoding, parts in pairs])
 
     def _token_edges(self, rows: Rows, widths: Int32, sizes: Int64) -> tuple[Int64, Any]:
-        """Where each token starts, in bytes ([tokens + 1]), and the rows whose tokens add up to their text's size."""
+        """Where each token starts ([tokens + 1]), and the rows whose tokens add up to their text's size."""
         width = widths.take(rows.tokens)
         edges = offsets_of(width)
         wrong = np.diff(edges[rows.offsets]) != sizes
@@ -163,7 +157,7 @@ class Engine:
             added = self._is_added.take(rows.tokens)
             opens = np.r_[True, added]
             opens[rows.offsets] = True
-            edges = offsets_of(width - (opens[:-1] & ~added & np.repeat(wrong, rows.lengths)))
+            edges = offsets_of(width - CHARACTER * (opens[:-1] & ~added & np.repeat(wrong, rows.lengths)))
             wrong = np.diff(edges[rows.offsets]) != sizes
         return edges, ~wrong
 
@@ -175,18 +169,6 @@ class Engine:
         except ValueError:  # A kind of tokenizer that it does not support.
             return None
         return fast if all(np.array_equal(ours.tokens, theirs.tokens) for ours, theirs in pairs) else None
-
-    def _byte_widths(self) -> Int32:
-        """How many bytes of text each token stands for."""
-        vocabulary = self._plain.get_vocab()
-        widths = np.full(max(vocabulary.values()) + 1, _UNKNOWN_WIDTH, np.int32)
-        widths[list(vocabulary.values())] = list(map(len if self._byte_level else _sentencepiece_width, vocabulary))
-        for number, token in self._plain.get_added_tokens_decoder().items():
-            irregular = token.lstrip or token.rstrip or (token.normalized and self._adds_prefix_space)
-            widths[number] = _UNKNOWN_WIDTH if irregular else len(token.content.encode())
-        if (unknown := getattr(self._plain.model, "unk_token", None)) and unknown in vocabulary:
-            widths[vocabulary[unknown]] = _UNKNOWN_WIDTH
-        return widths
 
 
 def _fast_ids(fast: Any, texts: Sequence[str], as_text: bool) -> Rows:
@@ -222,7 +204,3 @@ def _keeps_text(step: dict[str, Any]) -> bool:
         case {"type": "Split" | "Punctuation", "behavior": behavior}:
             return bool(behavior != "Removed" or step.get("invert"))
     return False
-
-
-def _sentencepiece_width(token: str) -> int:
-    return 1 if len(token) == 6 and token.startswith("<0x") else len(token.replace("▁", " ").encode())
