@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,6 +17,13 @@ from sft_core import open_dataset
 from tests.support import SFT, SHARED, chat, read_jsonl, tokenizer_path, trl_template, write_jsonl
 
 TEMPLATES = {"smol": "smollm2", "llama3": "llama3", "qwen": "qwen3"}
+
+
+class Row(NamedTuple):
+    ids: int
+    labels: int
+    """With `ids`, a hash."""
+    length: int
 
 
 def real_chats(folder: Path) -> Path:
@@ -53,27 +61,31 @@ def compare(url: str, theirs: str, tokenizer: str, rewrites_history: bool) -> st
     """Line by line. TRL also trains the newline after a stop token, and truncates a chat that we split."""
     newline = AutoTokenizer.from_pretrained(tokenizer).encode("\n", add_special_tokens=False)[0]
 
-    def digests(path: str, *extra: str) -> Iterator[tuple[int, int, str | None]]:
+    def rows(path: str, *extra: str) -> Iterator[tuple[Row, str]]:
         for batch in pq.ParquetFile(path).iter_batches(2048, columns=["input_ids", "labels", *extra]):
             for row in range(len(batch)):
                 ids, labels = (batch[name][row].values.to_numpy().astype(np.int32) for name in ("input_ids", "labels"))
                 labels[labels == newline] = -100
-                yield hash((ids.tobytes(), labels.tobytes())), len(ids), batch["origin"][row].as_py() if extra else None
+                origin = batch["origin"][row].as_py() if extra else ""
+                yield Row(hash(ids.tobytes()), hash(labels.tobytes()), len(ids)), origin
 
     dataset, ours = open_dataset(url), {}
     for path in dataset.files("train") + dataset.files("val"):
-        for digest, _, origin in digests(path, "origin"):
-            ours.setdefault(int(str(origin).rpartition(":")[2]), []).append(digest)
+        for row, origin in rows(path, "origin"):
+            ours.setdefault(int(origin.rpartition(":")[2]), []).append(row)
+    kept = {found[-1].ids for found in ours.values()}
     outcomes: Counter[str] = Counter()
-    for line, (digest, length, _) in enumerate(digests(theirs), 1):
-        if ours.get(line) == [digest]:
+    for line, (row, _) in enumerate(rows(theirs), 1):
+        if ours.get(line) == [row]:
             outcomes["agree in ids and labels"] += 1
-        elif length == 8192:
+        elif row.length == 8192:
             outcomes["are over-long"] += 1
         elif line not in ours:
+            assert row.ids in kept, f"line {line} is missing"
             outcomes["are duplicates"] += 1
         else:
             assert rewrites_history, f"line {line} differs"
             assert len(ours[line]) > 1, f"line {line} differs"
-            outcomes["take a row a turn, as they are served"] += 1
+            assert ours[line][-1].ids == row.ids, f"line {line} differs"
+            outcomes["take a row a turn, of which the last agrees in ids"] += 1
     return "Of the chats, " + ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()) + "."

@@ -102,8 +102,8 @@ def _start(parent: int, sender: Connection) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
+    threading.Thread(target=watch_parent, daemon=True).start()
     os.nice(10)  # The driver and Prefect hand out the work, and must not queue behind it.
     gc.set_threshold(200_000)  # Batches make many objects and no cycles.
     go_without_torch()

@@ -14,7 +14,7 @@ from sft_core.cli import temporary_server
 from sft_core.errors import SftError, first_line
 
 T = TypeVar("T")
-_STOP_SECONDS = 5
+_STOP_SECONDS = 60
 
 
 class Run(Protocol):
@@ -77,10 +77,8 @@ def _temporary_server() -> Iterator[Callable[[], str]]:
         # In a session of its own, it outlasts Ctrl-C and records how the run ended.
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True) as server,
     ):
-        url = None
 
         def wait() -> str:
-            nonlocal url
             url = next((line.strip() for line in server.stdout or () if line.startswith("http://")), None)
             if url is None:
                 log.seek(0)
@@ -94,9 +92,9 @@ def _temporary_server() -> Iterator[Callable[[], str]]:
         try:
             yield wait
         finally:
-            if url:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    server.communicate(timeout=_STOP_SECONDS)
+            server.terminate()  # It first finishes any migration of the database, and saves what it holds.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(_STOP_SECONDS)
             server.kill()
 
 

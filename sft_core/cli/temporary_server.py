@@ -1,4 +1,4 @@
-"""A Prefect server for one command: a script that prints its URL when it is ready, and ends when stdin closes.
+"""A Prefect server for one command: a script that prints its URL when it is ready.
 
 Prefect's own temporary server is the same app on the same database. But it makes its client import the app too, blocks
 that client while it starts, and outlives one that is killed.
@@ -42,7 +42,7 @@ def main() -> None:
         def follow_the_command(self) -> None:
             try:
                 print(f"http://127.0.0.1:{self.servers[0].sockets[0].getsockname()[1]}/api", flush=True)
-                sys.stdin.read()
+                sys.stdin.read()  # It closes if the command is killed.
             finally:
                 self.should_exit = True
 
@@ -52,4 +52,3 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
-    os._exit(0)  # The database is closed, and the command waits while Python frees every object.

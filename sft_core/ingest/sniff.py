@@ -61,6 +61,8 @@ def text_format(head: str, name: str, is_header: Callable[[Iterable[str]], bool]
     extension = re.sub(r"\.(gz|zstd?)$", "", name.lower()).rpartition(".")[2]
     filler = FILLER.match(head)
     body = head[filler.end() :] if filler else head
+    if (first := re.match(r"[^\r\n]+", body)) and _is_object(first[0]):
+        return "jsonl"
     lines = [line for line in re.split(r"\r\n|\r|\n", body)[:50] if line.strip()]
     objects = sum(map(_is_object, lines))
     if re.match(r"\[\s*(\{\s*[\"}]|\]\s*$)", body):

@@ -118,8 +118,8 @@ _PASSING = ("RequestTimeout", "IncompleteBody", "OperationAborted")
 
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     def fetch(filesystem: Any, path: str) -> bytes:
-        if url.startswith("hf://"):  # Its cat_file reads ahead by megabytes.
-            with filesystem.open(path, cache_type="none") as file:
+        if not url.startswith("s3://"):  # The Hub's cat_file reads ahead by megabytes, and the local one is slow.
+            with open(path, "rb", 4096) if is_local(url) else filesystem.open(path, cache_type="none") as file:
                 file.seek(start or 0)
                 return bytes(file.read(-1 if end is None else end - (start or 0)))
         try:

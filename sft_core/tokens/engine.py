@@ -1,8 +1,8 @@
 """Text to ids and masks.
 
 `tokenizers` defines the result. fastokens is some 20 times faster and does the work where it agrees: on a fixed probe
-when it loads, and on one text of every large batch. It gives no offsets, so the width of each token stands in for them,
-in the rows where the widths add up to the text.
+when it loads, and on one text in about every megabyte. It gives no offsets, so the width of each token stands in for
+them, in the rows where the widths add up to the text.
 """
 
 import contextlib
@@ -25,7 +25,9 @@ Parts = list[str]
 """The text of a row, cut into an odd number of parts: untrained, trained, untrained and so on."""
 
 _PROBE = "He's said:  1234567 ≠ 3.14!\r\n\n\t Ünï e\u0301 日本語です。 Привет 👩‍🔬 \n x  "
+_AUDIT_TOKENS = 1 << 18
 _AUDITED_BATCH = 64
+"""One text of a smaller batch can be most of the work."""
 
 
 class Engine:
@@ -33,6 +35,7 @@ class Engine:
         self._plain = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._plain.post_processor = None  # It would trim spaces off the offsets.
         self._lock = threading.Lock()
+        self._until_audit = 0
         self.added = list(self._plain.get_added_tokens_decoder().values())
         self._fast = self._load_fast(tokenizer_json) if fast else None
         steps = _steps(self._plain.normalizer) + _steps(self._plain.pre_tokenizer)
@@ -60,9 +63,12 @@ class Engine:
                 return self._plain_ids(texts, as_text)
             half = len(texts) // 2
             return Rows.concat([self.ids(texts[:half], as_text), self.ids(texts[half:], as_text)])
-        if len(texts) >= _AUDITED_BATCH and not np.array_equal(rows[0], self._plain_ids(texts[:1], as_text).tokens):
-            self._fast = None
-            return self._plain_ids(texts, as_text)
+        self._until_audit -= len(rows.tokens)
+        if self._until_audit <= 0 and len(texts) >= _AUDITED_BATCH:
+            self._until_audit = _AUDIT_TOKENS
+            if not np.array_equal(rows[0], self._plain_ids(texts[:1], as_text).tokens):
+                self._fast = None
+                return self._plain_ids(texts, as_text)
         return rows
 
     def marked(self, drafts: Sequence[Parts]) -> Rows:

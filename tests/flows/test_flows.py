@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import sqlite3
 import subprocess
+import sys
 
 import pytest
 import yaml
 
 from sft_core import Recipe, open_dataset
+from sft_core.cli import temporary_server
 from sft_core.store.storage import Store
 from tests.servers import BIN, SECRET, free_port, running, wait_for
 from tests.support import ROOT, SFT, chat, chats, sft, shared, tokenizer_path, write_jsonl
@@ -58,10 +61,37 @@ def test_real_files_go_to_s3_and_into_a_model_and_every_way_gives_one_version(ap
     )
 
 
-def test_the_temporary_server_needs_no_set_up(build, tmp_path):
+def test_the_temporary_server_needs_no_set_up_and_records_the_whole_run(build, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", chats(9))
-    expected = build(sources=[source], val_fraction=0.025).summary.version
-    assert prepare(source, "--out", tmp_path / "out")["version"] == expected
+    expected = build(sources=[source], val_fraction=0.025).summary
+    summary = prepare(source, "--out", tmp_path / "out", env={"PREFECT_HOME": str(tmp_path)})
+    assert (summary["version"], summary["partitions"]) == (expected.version, {"encoded": 1, "reused": 0})
+    with contextlib.closing(sqlite3.connect(tmp_path / "prefect.db")) as database:
+        runs = database.execute("select name, state_type from task_run").fetchall()
+    steps = {"check", "plan", "ingest-clean-chunk-encode", "split", "shard", "publish"}
+    assert {(name.rpartition("-")[0], state) for name, state in runs} == {(step, "COMPLETED") for step in steps}
+
+
+def test_a_temporary_server_ends_when_its_command_is_gone(tmp_path):
+    env = os.environ | {"PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false", "PREFECT_HOME": str(tmp_path)}  # Quicker.
+    done = subprocess.run(
+        [sys.executable, temporary_server.__file__], input=b"", stdout=subprocess.PIPE, env=env, timeout=120
+    )
+    assert (done.returncode, done.stdout[:17]) == (0, b"http://127.0.0.1:")
+
+
+def test_a_temporary_server_that_cannot_start_says_why(tmp_path):
+    (tmp_path / "prefect.db").write_text("Not a database. " * 99)
+    arguments = [
+        write_jsonl(tmp_path / "a", chats(3)),
+        "--out",
+        tmp_path / "out",
+        "--tokenizer",
+        tokenizer_path("smol"),
+    ]
+    error = sft("prepare", *arguments, status=2, env={"PREFECT_HOME": str(tmp_path)}).stderr.splitlines()[-1]
+    assert "file is not a database" in error
+    assert "--direct" in error
 
 
 def test_passing_faults_are_retried_and_mistakes_are_not(api):
@@ -174,7 +204,10 @@ def test_the_example_deployments_register_and_the_example_recipes_are_valid(api)
         assert Recipe.from_file(ROOT / "deployments" / f"{name}.yaml").sources
 
 
-def test_a_mistake_found_inside_a_flow_is_one_message_too(api, tmp_path):
+def test_a_mistake_found_inside_a_flow_is_one_message_and_a_failed_run_on_the_profiles_server(api, tmp_path):
+    (tmp_path / "profiles.toml").write_text(
+        f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{api.env["PREFECT_API_URL"]}"\n'
+    )
     arguments = [
         "prepare",
         write_jsonl(tmp_path / "a", chats(3)),
@@ -183,8 +216,10 @@ def test_a_mistake_found_inside_a_flow_is_one_message_too(api, tmp_path):
         "--tokenizer",
         tokenizer_path("gpt2"),
     ]
-    (line,) = sft(*arguments, status=2, env=api.env).stderr.splitlines()
+    (line,) = sft(*arguments, status=2, env={"PREFECT_HOME": str(tmp_path)}).stderr.splitlines()
     assert line.startswith("error: The tokenizer has no chat template.")
+    assert api.runs("sft-prepare")[-1]["state_type"] == "FAILED"
+    assert not (tmp_path / "prefect.db").exists()
     assert "--direct" in sft(*arguments, status=2, env={"PREFECT_API_URL": "http://127.0.0.1:9/api"}).stderr
 
 

@@ -1,6 +1,7 @@
 """Each fast path against the plain one."""
 
 import datetime
+import unicodedata
 from functools import cache
 
 import numpy as np
@@ -59,6 +60,19 @@ def test_real_chats_take_the_fast_path_and_agree(tokenizer, template, monkeypatc
     assert fast.length([Message("user", "Neither rendered"), Message("assistant", "nor offsets.", True)]) > 5
 
 
+@pytest.mark.parametrize("tokenizer", ["llama3", "sentencepiece"])
+def test_text_of_every_utf8_length_is_masked_without_offsets(tokenizer, monkeypatch):
+    """A wrong width would cost only speed, since such a row falls back."""
+    fast, plain = (encoder.engine for encoder in encoders(tokenizer, trl_template(dict(PAIRS)[tokenizer]).read_text()))
+    codes = [*range(0x100), *range(0x100, 0xD800, 37), *range(0xE000, 0x110000, 4099)]
+    drafts = [[f"a{letter}", f"{letter}b{letter}", f"{letter}c"] for letter in map(chr, codes)]
+    drafts = [parts for parts in drafts if unicodedata.is_normalized("NFC", "".join(parts))]
+    expected = plain.marked(drafts)
+    monkeypatch.setattr(Engine, "_marked_by_offsets", None)
+    found = fast.marked(drafts)
+    assert (found.tokens.tolist(), found.seams.tolist()) == (expected.tokens.tolist(), expected.seams.tolist())
+
+
 @pytest.mark.parametrize(
     "expression",
     [
@@ -77,16 +91,17 @@ def test_a_template_that_looks_at_the_text_is_rendered(expression):
 
 
 def test_an_engine_that_disagrees_with_tokenizers_is_dropped(monkeypatch):
+    monkeypatch.setattr(engine_module, "_AUDIT_TOKENS", 150)
     with open(f"{tokenizer_path('smol')}/tokenizer.json", encoding="utf-8") as file:
         text = file.read()
     engine, honest = Engine(text), engine_module._fast_ids
-    expected = engine.ids(["Some text"] * 100).tokens
+    expected = engine.ids(["Some text"] * 100)[0]
 
     def wrong(*arguments):
         rows = honest(*arguments)
         return type(rows)(rows.tokens + 1, rows.offsets, rows.seams)
 
     monkeypatch.setattr(engine_module, "_fast_ids", wrong)
-    assert np.array_equal(engine.ids(["Some text"] * 100).tokens, expected)
+    assert np.array_equal(engine.ids(["Some text"] * 100).tokens, np.tile(expected, 100))
     for dropped in (engine, Engine(text)):  # So small a batch gets no audit.
-        assert np.array_equal(dropped.ids(["Some text"]).tokens, expected[: len(expected) // 100])
+        assert np.array_equal(dropped.ids(["Some text"]).tokens, expected)
