@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from transformers import AutoTokenizer
 
-from benchmarks.measure import chat_corpus, measure
+from benchmarks.measure import Measured, chat_corpus, measure
 from sft_core import open_dataset
 from tests.support import SFT, SHARED, chat, read_jsonl, tokenizer_path, trl_template, write_jsonl
 
@@ -44,16 +44,24 @@ def run(folder: Path, megabytes: int, family: str) -> Iterator[str]:
     tokenizer, template = tokenizer_path(family), trl_template(TEMPLATES[family])
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         options = [source, "--tokenizer", tokenizer, "--template", template, "--max-length", 8192, "--json"]
-        flow = measure(*SFT, "prepare", *options, "--out", f"{scratch}/flow")
-        direct = measure(*SFT, "prepare", *options, "--out", f"{scratch}/direct", "--direct")
+
+        def ours(name: str, *more: str) -> Measured:
+            return measure(*SFT, "prepare", *options, "--out", f"{scratch}/{name}", *more)
+
+        # The machine's speed can drift while the peer runs, so ours run before it and after it.
+        flow, direct = [ours("flow")], [ours("direct", "--direct")]
         peer = measure(sys.executable, "-m", "benchmarks.peer_trl", source, f"{scratch}/trl", tokenizer, template)
-        assert json.loads(flow.output)["version"] == json.loads(direct.output)["version"]
+        flow.append(ours("flow again"))
+        direct.append(ours("direct again", "--direct"))
+        assert len({json.loads(took.output)["version"] for took in flow + direct}) == 1
         agreement = compare(f"{scratch}/flow", f"{scratch}/trl/train.parquet", tokenizer, family == "qwen")
     kind = "generated" if megabytes else "real"
     yield f"prepare {source.stat().st_size / 1e6:,.0f} MB of {kind} chat, {template.stem}"
     yield f"  TRL           {peer}"
-    yield f"  sft           {flow}: {peer.seconds / flow.seconds:.1f} times as fast"
-    yield f"  sft --direct  {direct}: {peer.seconds / direct.seconds:.1f} times as fast"
+    for name, runs in (("sft", flow), ("sft --direct", direct)):
+        quicker, slower = sorted(runs, key=lambda took: took.seconds)
+        ratio = peer.seconds / slower.seconds
+        yield f"  {name:14}{slower}: {ratio:.1f} times as fast (the other run took {quicker.seconds:.1f} s)"
     yield f"  {agreement}"
 
 

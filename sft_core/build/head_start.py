@@ -7,11 +7,11 @@ error. Any later one, and any in a run without a head start, does the work itsel
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sft_core import progress
 from sft_core.build import partition, plan, workers
-from sft_core.errors import TransientError
+from sft_core.errors import SftError
 from sft_core.recipe import Recipe
 from sft_core.store.lease import lease
 from sft_core.store.storage import Store
@@ -19,8 +19,8 @@ from sft_core.store.storage import Store
 
 @dataclass
 class _UnderWay:
-    plan: plan.Plan | None
-    encodings: dict[tuple[str, ...], Callable[[], None]]
+    planned: plan.Plan | SftError | None = None
+    encodings: dict[tuple[str, ...], Callable[[], None]] = field(default_factory=dict)
 
 
 _under_way: ContextVar[_UnderWay | None] = ContextVar("under_way", default=None)
@@ -28,26 +28,28 @@ _under_way: ContextVar[_UnderWay | None] = ContextVar("under_way", default=None)
 
 @contextlib.contextmanager
 def begin(recipe: Recipe) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(progress.recording())
-        with contextlib.suppress(TransientError):  # The flow meets it again, and has the patience for it.
+    under_way = _UnderWay()
+    with progress.recording(), contextlib.ExitStack() as stack:
+        stack.callback(_under_way.reset, _under_way.set(under_way))
+        try:
             stack.enter_context(lease(Store(recipe.out), "build"))
             stack.enter_context(workers.pool(recipe.workers))
-            planned = plan.make_plan(recipe)
-            encodings = {work.keys: workers.submit(partition.encode_partitions, work) for work in planned.workloads}
-            stack.callback(_under_way.reset, _under_way.set(_UnderWay(planned, encodings)))
+            under_way.planned = planned = plan.make_plan(recipe)
+            for workload in planned.workloads:
+                under_way.encodings[workload.keys] = workers.submit(partition.encode_partitions, workload)
+        except SftError as error:  # It is the flow's, to record and perhaps to retry.
+            under_way.planned = error
         yield
 
 
 def make_plan(recipe: Recipe) -> plan.Plan:
-    under_way = _under_way.get()
-    if under_way is None or under_way.plan is None:
-        return plan.make_plan(recipe)
-    planned, under_way.plan = under_way.plan, None
-    return planned
+    under_way = _under_way.get() or _UnderWay()
+    planned, under_way.planned = under_way.planned, None
+    if isinstance(planned, SftError):
+        raise planned
+    return planned or plan.make_plan(recipe)
 
 
 def encode_partitions(workload: partition.Workload) -> None:
-    under_way = _under_way.get()
-    wait = under_way.encodings.pop(workload.keys, None) if under_way else None
+    wait = (_under_way.get() or _UnderWay()).encodings.pop(workload.keys, None)
     (wait or workers.submit(partition.encode_partitions, workload))()

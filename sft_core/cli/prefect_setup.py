@@ -3,18 +3,19 @@
 import contextlib
 import os
 import re
+import select
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import IO, Protocol, TypeVar, cast
 
 from sft_core import progress
 from sft_core.cli import temporary_server
 from sft_core.errors import SftError, first_line
 
 T = TypeVar("T")
-_STOP_SECONDS = 60
+_START_SECONDS, _STOP_SECONDS = 180, 60
 
 
 class Run(Protocol):
@@ -79,15 +80,15 @@ def _temporary_server() -> Iterator[Callable[[], str]]:
     ):
 
         def wait() -> str:
-            url = next((line.strip() for line in server.stdout or () if line.startswith("http://")), None)
-            if url is None:
-                log.seek(0)
-                lines = ["it ended", *(line.strip() for line in log if re.match(r"[\w.]+(Error|Exception): ", line))]
-                raise SftError(
-                    f"Prefect's temporary server did not start: {lines[-1]}. "
-                    "Check its database, or set PREFECT_HOME to a new folder. Or use --direct."
-                )
-            return url
+            answer = cast(IO[str], server.stdout)
+            if select.select([answer], [], [], _START_SECONDS)[0] and (url := answer.readline().strip()):
+                return url
+            log.seek(0)
+            causes = ["it gave no answer", *re.findall(r"(?m)^[\w.]+(?:Error|Exception): .*", log.read())]
+            raise SftError(
+                f"Prefect's temporary server did not start: {causes[-1]}. "
+                "Check its database, or set PREFECT_HOME to a new folder. Or use --direct."
+            )
 
         try:
             yield wait

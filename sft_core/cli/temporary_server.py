@@ -4,11 +4,15 @@ Prefect's own temporary server is the same app on the same database. But it make
 that client while it starts, and outlives one that is killed.
 """
 
+import contextlib
+import fcntl
 import gc
 import os
 import socket
 import sys
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 _LEAN = {
     # One run needs no UI, block types or automations.
@@ -24,6 +28,8 @@ _LEAN = {
 def main() -> None:
     gc.disable()  # Starting makes millions of objects and no garbage. Scanning them would take a third of the time.
     os.environ.update(_LEAN)
+    command = os.dup(1)
+    os.dup2(2, 1)  # The command reads the URL alone, so any other output would fill the pipe.
     from prefect.settings import get_current_settings
 
     if get_current_settings().api.url:  # A profile names a server, as the command is finding out too.
@@ -33,7 +39,8 @@ def main() -> None:
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
+            with _one_at_a_time(get_current_settings().home):
+                await super().startup(sockets)
             gc.freeze()
             gc.enable()
             if self.started:
@@ -41,13 +48,22 @@ def main() -> None:
 
         def follow_the_command(self) -> None:
             try:
-                print(f"http://127.0.0.1:{self.servers[0].sockets[0].getsockname()[1]}/api", flush=True)
+                os.write(command, b"http://127.0.0.1:%d/api\n" % self.servers[0].sockets[0].getsockname()[1])
                 sys.stdin.read()  # It closes if the command is killed.
             finally:
                 self.should_exit = True
 
     app = create_app(ephemeral=True)
     Server(uvicorn.Config(app, "127.0.0.1", 0, log_level="error", lifespan="on", timeout_graceful_shutdown=2)).run()
+
+
+@contextlib.contextmanager
+def _one_at_a_time(home: Path) -> Iterator[None]:
+    """Two servers that migrate one database at once trip over each other."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The folder may be read-only, with the database elsewhere.
+            fcntl.flock(stack.enter_context((home / "sft-start.lock").open("w")), fcntl.LOCK_EX)
+        yield
 
 
 if __name__ == "__main__":

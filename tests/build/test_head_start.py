@@ -40,7 +40,7 @@ def test_work_that_is_done_before_the_flow_asks_counts_as_this_runs(recipe):
 
 
 @pytest.mark.parametrize("step", ["plan.make_plan", "partition.encode_partitions"])
-def test_an_outage_is_left_to_the_retries_of_the_flow(recipe, monkeypatch, step):
+def test_a_failure_reaches_the_flow_and_its_retry_starts_afresh(recipe, monkeypatch, step):
     def fail(_):
         raise TransientError("outage")
 
@@ -49,6 +49,9 @@ def test_an_outage_is_left_to_the_retries_of_the_flow(recipe, monkeypatch, step)
         with monkeypatch.context() as patch:
             patch.setattr(f"sft_core.build.{step}", fail)
             stack.enter_context(head_start.begin(recipe))
+        if "plan" in step:
+            with pytest.raises(TransientError):
+                head_start.make_plan(recipe)
         plan = head_start.make_plan(recipe)
         if "encode" in step:
             with pytest.raises(TransientError):

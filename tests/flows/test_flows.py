@@ -64,7 +64,8 @@ def test_real_files_go_to_s3_and_into_a_model_and_every_way_gives_one_version(ap
 def test_the_temporary_server_needs_no_set_up_and_records_the_whole_run(build, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", chats(9))
     expected = build(sources=[source], val_fraction=0.025).summary
-    summary = prepare(source, "--out", tmp_path / "out", env={"PREFECT_HOME": str(tmp_path)})
+    env = {"PREFECT_HOME": str(tmp_path), "PREFECT_SERVER_DATABASE_ECHO": "true"}  # More output than a pipe holds.
+    summary = prepare(source, "--out", tmp_path / "out", env=env)
     assert (summary["version"], summary["partitions"]) == (expected.version, {"encoded": 1, "reused": 0})
     with contextlib.closing(sqlite3.connect(tmp_path / "prefect.db")) as database:
         runs = database.execute("select name, state_type from task_run").fetchall()
