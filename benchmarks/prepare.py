@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
-from transformers import AutoTokenizer
 
 from benchmarks.measure import Measured, chat_corpus, measure
 from sft_core import open_dataset
-from tests.support import SFT, SHARED, chat, read_jsonl, tokenizer_path, trl_template, write_jsonl
+from tests.support import SFT, SHARED, chat, load_tokenizer, read_jsonl, tokenizer_path, trl_template, write_jsonl
 
 TEMPLATES = {"smol": "smollm2", "llama3": "llama3", "qwen": "qwen3"}
 
@@ -54,20 +53,27 @@ def run(folder: Path, megabytes: int, family: str) -> Iterator[str]:
         flow.append(ours("flow again"))
         direct.append(ours("direct again", "--direct"))
         assert len({json.loads(took.output)["version"] for took in flow + direct}) == 1
-        agreement = compare(f"{scratch}/flow", f"{scratch}/trl/train.parquet", tokenizer, family == "qwen")
-    kind = "generated" if megabytes else "real"
-    yield f"prepare {source.stat().st_size / 1e6:,.0f} MB of {kind} chat, {template.stem}"
-    yield f"  TRL           {peer}"
-    for name, runs in (("sft", flow), ("sft --direct", direct)):
-        quicker, slower = sorted(runs, key=lambda took: took.seconds)
-        ratio = peer.seconds / slower.seconds
-        yield f"  {name:14}{slower}: {ratio:.1f} times as fast (the other run took {quicker.seconds:.1f} s)"
-    yield f"  {agreement}"
+        kind = "generated" if megabytes else "real"
+        yield f"prepare {source.stat().st_size / 1e6:,.0f} MB of {kind} chat, {template.stem}"
+        yield f"  TRL           {peer}"
+        for name, runs in (("sft", flow), ("sft --direct", direct)):
+            quicker, slower = sorted(runs, key=lambda took: took.seconds)
+            ratio = peer.seconds / slower.seconds
+            yield f"  {name:14}{slower}: {ratio:.1f} times as fast (the other run took {quicker.seconds:.1f} s)"
+        yield "  " + compare(f"{scratch}/flow", f"{scratch}/trl/train.parquet", source, family)
 
 
-def compare(url: str, theirs: str, tokenizer: str, rewrites_history: bool) -> str:
-    """Line by line. TRL also trains the newline after a stop token, and truncates a chat that we split."""
-    newline = AutoTokenizer.from_pretrained(tokenizer).encode("\n", add_special_tokens=False)[0]
+def compare(url: str, theirs: str, source: Path, family: str) -> str:
+    """Line by line. TRL also trains the newline after a stop token, and truncates a chat that we split.
+
+    It replaces Qwen 3's template with one that keeps reasoning in the history. There, transformers gives the right ids.
+    """
+    tokenizer, template = load_tokenizer(family), trl_template(TEMPLATES[family]).read_text("utf-8")
+    newline = tokenizer.encode("\n", add_special_tokens=False)[0]
+
+    def served(record: bytes) -> int:
+        ids = tokenizer.apply_chat_template(json.loads(record)["messages"], chat_template=template)["input_ids"]
+        return hash(np.array(ids, np.int32).tobytes())
 
     def rows(path: str, *extra: str) -> Iterator[tuple[Row, str]]:
         for batch in pq.ParquetFile(path).iter_batches(2048, columns=["input_ids", "labels", *extra]):
@@ -83,17 +89,18 @@ def compare(url: str, theirs: str, tokenizer: str, rewrites_history: bool) -> st
             ours.setdefault(int(origin.rpartition(":")[2]), []).append(row)
     kept = {found[-1].ids for found in ours.values()}
     outcomes: Counter[str] = Counter()
-    for line, (row, _) in enumerate(rows(theirs), 1):
-        if ours.get(line) == [row]:
-            outcomes["agree in ids and labels"] += 1
-        elif row.length == 8192:
-            outcomes["are over-long"] += 1
-        elif line not in ours:
-            assert row.ids in kept, f"line {line} is missing"
-            outcomes["are duplicates"] += 1
-        else:
-            assert rewrites_history, f"line {line} differs"
-            assert len(ours[line]) > 1, f"line {line} differs"
-            assert ours[line][-1].ids == row.ids, f"line {line} differs"
-            outcomes["take a row a turn, of which the last agrees in ids"] += 1
+    with source.open("rb") as records:
+        for line, (record, (row, _)) in enumerate(zip(records, rows(theirs), strict=True), 1):
+            if ours.get(line) == [row]:
+                outcomes["agree in ids and labels"] += 1
+            elif row.length == 8192:
+                outcomes["are over-long"] += 1
+            elif line not in ours:
+                assert served(record) in kept, f"line {line} is missing"
+                outcomes["are duplicates"] += 1
+            else:
+                assert family == "qwen", f"line {line} differs"
+                assert len(ours[line]) > 1, f"line {line} differs"
+                assert ours[line][-1].ids == served(record), f"line {line} differs"
+                outcomes["take a row a turn, of which the last has the ids that are served"] += 1
     return "Of the chats, " + ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()) + "."
