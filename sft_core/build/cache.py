@@ -92,7 +92,7 @@ class BlobWriter:
         return self._append(data, _compress(data))
 
     def add_tokens(self, tokens: Int32) -> Blob:
-        """Only the high halves of tokens shrink. Leaving the low ones alone is ten times quicker, and no larger."""
+        """Only the high halves of tokens shrink. Leaving the low ones alone is many times quicker, for a like size."""
         low, high = tokens.astype(np.uint16), (tokens >> 16).astype(np.int16)
         return self._append(tokens.data.cast("B"), low.tobytes(), _compress(high.data))
 
