@@ -86,7 +86,7 @@ class BlobWriter:
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._key = store, key
         self._pieces: list[bytes] = []
-        self._size = self._files = 0
+        self._files = 0
 
     def add(self, data: bytes) -> Blob:
         return self._append(data, _compress(data))
@@ -98,15 +98,18 @@ class BlobWriter:
 
     def flush(self) -> None:
         self._store.write(self._path, b"".join(self._pieces))
-        self._pieces, self._size, self._files = [], 0, self._files + 1
+        self._pieces, self._files = [], self._files + 1
 
     def _append(self, data: bytes | memoryview, *packed: bytes) -> Blob:
         if self._size > FILE_BYTES:
             self.flush()
         blob = Blob(self._path, self._size, sum(map(len, packed)), len(data), checksum(data))
         self._pieces += packed
-        self._size += blob.size
         return blob
+
+    @property
+    def _size(self) -> int:
+        return sum(map(len, self._pieces))
 
     @property
     def _path(self) -> str:
