@@ -11,7 +11,8 @@ from typer import Option
 
 from sft_core.cli import options
 from sft_core.cli.options import Dask, Direct, Json, RecipeValues, takes_data_options
-from sft_core.config.recipe import Recipe, read_recipe_file
+from sft_core.config.recipe import Recipe
+from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.schema import recipe_schema
 from sft_core.errors import SftError
 

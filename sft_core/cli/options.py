@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sft_core.config.recipe import Format, MixBy, Overlong, Recipe, TrainOn, read_recipe_file
+from sft_core.config.recipe import Format, MixBy, Overlong, Recipe, TrainOn
+from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import Settings, refuse_credentials, validate
 from sft_core.errors import SftError
 

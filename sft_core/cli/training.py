@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sft_core.cli.options import Direct, Json, Url, Version, setting
-from sft_core.config.recipe import read_recipe_file
+from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import validate
 from sft_core.config.training import Attention, Batching, Precision, Schedule, Sharding, Training
 from sft_core.errors import SftError, require_extra

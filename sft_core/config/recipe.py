@@ -7,15 +7,15 @@ import string
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from sft_core.config.fields import FIELDS
 from sft_core.config.functions import FunctionSetting
+from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import Location, Settings, path_to_text, validate
 from sft_core.config.template import Template
 from sft_core.config.training import Training
-from sft_core.errors import SftError, check_format, first_line
+from sft_core.errors import check_format
 
 RECIPE_FORMAT = 1
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "paragraphs", "lines", "tmx"]
@@ -257,23 +257,6 @@ class Recipe(Reading):
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
         """Read a YAML recipe. Relative paths in it start from the working directory."""
         return validate(cls, read_recipe_file(path) | overrides, str(path))
-
-
-def read_recipe_file(path: str | Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(Path(path).read_bytes())
-    except OSError as error:
-        raise SftError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or first_line(error)
-        raise SftError(
-            f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {problem}. "
-            "Check the indentation, and quote values that hold : or {."
-        ) from None
-    if not isinstance(values, dict):
-        raise SftError(f"{path}: a recipe is a YAML mapping. Start with the fields sources, out and tokenizer.")
-    return values
 
 
 def complete_sources(recipe: Recipe) -> list[Source]:
