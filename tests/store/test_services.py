@@ -120,7 +120,9 @@ def test_an_sso_session_that_has_ended_says_to_log_in(bucket, read, monkeypatch,
 
 def test_a_public_bucket_needs_no_keys(bucket, read, monkeypatch, tmp_path):
     name = bucket.removeprefix("s3://")
-    Store(bucket).write("raw/a.jsonl", LINES)
+    # MinIO goes by the policy. moto checks a HEAD request against "s3:HeadObject", which no real policy can grant,
+    # and then goes by the object's ACL.
+    boto3.client("s3").put_object(Bucket=name, Key="raw/a.jsonl", Body=LINES, ACL="public-read")
     rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"]}
     rule["Resource"] = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
     boto3.client("s3").put_bucket_policy(Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
