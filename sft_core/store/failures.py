@@ -39,11 +39,11 @@ def explain(url: str, error: Exception) -> Exception | None:
 
 def is_hub_outage(error: BaseException) -> bool:
     """transformers and the Hub's client wrap a failed request in errors of their own."""
-    import httpx2
+    from huggingface_hub.utils import httpx  # The one that its release uses: httpx, or httpx2.
 
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return bool(status >= 500 or status in (408, 429))
-    return isinstance(error, httpx2.TransportError) or (error.__cause__ is not None and is_hub_outage(error.__cause__))
+    return isinstance(error, httpx.TransportError) or (error.__cause__ is not None and is_hub_outage(error.__cause__))
 
 
 def _explain_local(url: str, error: Exception) -> SftError | None:
