@@ -20,8 +20,15 @@ os.environ.update(servers.QUIET, OMP_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
 gc.set_threshold(200_000)  # As the command does: torch, transformers and Prefect make each scan slow.
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that the workers end together."""
+    for item in items:
+        if (
+            "s3_endpoint" in item.fixturenames
+            or "s3" in getattr(getattr(item, "callspec", None), "params", {}).values()
+        ):
+            item.add_marker("s3")
     slow = ("flows", "train", "test_docs.py", "pipeline")
     items.sort(key=lambda item: item.nodeid.split("::")[0].split("/")[1] not in slow)
 

@@ -31,7 +31,7 @@ _OURS = {
     "rejects": rf"{KEY_PATTERN}\.jsonl",
     "tokenizers": rf"{KEY_PATTERN}/(tokenizer\.json|tokenizer_config\.json|.*\.jinja|{TEMPORARY_PATTERN})",
     "cache": rf"{KEY_PATTERN}\.(json|shard|hashes|\d+)",
-    "leases": rf"(build|gc)-{KEY_PATTERN}\.json",
+    "leases": rf"(build|gc|read)-{KEY_PATTERN}\.json",
 }
 
 
@@ -75,8 +75,8 @@ def _find_garbage(store: Store, keep: int) -> Garbage:
     if live_leases(store, "build"):  # It may reuse any file.
         return Garbage(build_running=True)
     versions = list(list_versions(store))
-    tagged = set(list_tags(store).values())
-    garbage = Garbage(kept=versions[:keep] + [version for version in versions[keep:] if version in tagged])
+    in_use = {*list_tags(store).values(), *live_leases(store, "read").values()}
+    garbage = Garbage(kept=versions[:keep] + [version for version in versions[keep:] if version in in_use])
     is_needed = _needs_of(store, garbage.kept)
     for folder, pattern in _OURS.items():
         for name, entry in store.list(folder).items():
@@ -100,7 +100,7 @@ def _needs_of(store: Store, versions: list[str]) -> Callable[[str], bool]:
 
     def is_needed(name: str) -> bool:
         if name.startswith("leases/"):  # A build that started just now is waiting for this run to end.
-            return name in live_leases(store, "gc") + live_leases(store, "build")
+            return any(name in live_leases(store, holder) for holder in ("gc", "build", "read"))
         if name.endswith(".shard"):
             note = read_json(store, name, ShardNote)
             return note is not None and note.shard.path in files
