@@ -9,7 +9,7 @@ import trl
 
 if __name__ == "__main__":
     source, out, name, template = sys.argv[1:]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)  # The published ids, as ours are.
     with open(template, encoding="utf-8") as file:
         tokenizer.chat_template = file.read()
     sizes = dict.fromkeys(("n_embd", "n_layer", "n_head"), 1)

@@ -19,7 +19,7 @@ from sft_core import open_dataset, progress
 from sft_core.store import remote
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
-from tests.vocabularies import make_tokenizer
+from tests.vocabularies import download_tokenizer, make_tokenizer
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -41,25 +41,24 @@ def shared(name):
 
 @cache
 def tokenizer_path(name):
-    """smol, gpt2, sentencepiece, llama3 or qwen, in a folder that later runs reuse."""
-    folder = ROOT / ".cache" / "tokenizers"
+    """smol, gpt2, sentencepiece, llama3 or qwen, with its tokenizer.json as published, in a folder that runs reuse."""
+    folder = ROOT / ".cache" / "published-tokenizers" / name
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if not (folder / name / "tokenizer.json").exists():
+    with FileLock(folder.parent / f"{name}.lock"):
+        if not (folder / "tokenizer.json").exists():
             if name in _ON_THE_HUB:
-                from transformers import AutoTokenizer
-
-                AutoTokenizer.from_pretrained(_ON_THE_HUB[name]).save_pretrained(folder / name)
+                download_tokenizer(_ON_THE_HUB[name], folder)
             else:
-                make_tokenizer(name).save_pretrained(folder / name)
-    return str(folder / name)
+                make_tokenizer(name).save_pretrained(folder)
+    return str(folder)
 
 
 @cache
 def load_tokenizer(name):
-    from transformers import AutoTokenizer
+    """The oracle for ids. This class runs tokenizer.json as it is, which those that AutoTokenizer picks do not."""
+    from transformers import PreTrainedTokenizerFast
 
-    return AutoTokenizer.from_pretrained(tokenizer_path(name))
+    return PreTrainedTokenizerFast.from_pretrained(tokenizer_path(name))
 
 
 def trl_template(name):

@@ -1,6 +1,8 @@
-"""Production tokenizers whose models are gated or large, rebuilt from the vocabularies in their makers' wheels."""
+"""Production tokenizers: from the Hub, or where a model is gated or large, from the vocabulary in its maker's wheel."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -65,6 +67,16 @@ FROM_WHEELS = {
     "llama3": ("llama-models==0.3.0", "llama_models/llama3/tokenizer.model", _llama3),
     "qwen": ("qwen-agent==0.0.34", "qwen_agent/utils/qwen.tiktoken", _qwen),
 }
+
+
+def download_tokenizer(model, folder):
+    """Its files as they are, but that GPT-2's config gets what only its class and its model's config.json know."""
+    from huggingface_hub import hf_hub_download
+
+    config = json.loads(Path(hf_hub_download(model, "tokenizer_config.json")).read_bytes())
+    defaults = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | {"tokenizer_class": "GPT2Tokenizer"} | config))
+    shutil.copyfile(hf_hub_download(model, "tokenizer.json"), folder / "tokenizer.json")
 
 
 def make_tokenizer(name):

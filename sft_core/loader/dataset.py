@@ -40,14 +40,14 @@ class Dataset:
 
     def tokenizer(self) -> Any:
         """The transformers tokenizer that made the ids, with the chat template and any tokens that were added."""
-        from transformers import AutoTokenizer
+        from transformers import TokenizersBackend
 
         with tempfile.TemporaryDirectory() as folder:
             for file in self._manifest.tokenizer.files:
                 path = Path(folder, *[step for step in file.path.split("/")[2:] if step != ".."])
                 path.parent.mkdir(exist_ok=True)
                 path.write_bytes(read_file(self._store, file))
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return TokenizersBackend.from_pretrained(folder)  # Any other class would rebuild it from its vocabulary.
 
     def loader(
         self,

@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from sft_core import SftError
 from tests.stages.encode.templates.audit_chats import CHATS
-from tests.support import SMOL, chat, load_tokenizer, sft, tokenizer_path, write_jsonl
+from tests.support import ROOT, SMOL, chat, load_tokenizer, sft, tokenizer_path, write_jsonl
 from tests.vocabularies import FROM_WHEELS
 
 LAMP = "<|lamp_on|>"
@@ -25,7 +25,7 @@ def folder(tmp_path):
 
 
 def change(folder, action):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     action(tokenizer)
     tokenizer.save_pretrained(folder)
     return tokenizer
@@ -41,7 +41,7 @@ def test_named_templates_serve_plain_chats_and_tools_and_can_be_chosen(build, fo
 
 
 def test_a_template_in_chat_template_json_is_read(build, folder):
-    (folder / "chat_template.jinja").unlink()
+    change(folder, lambda tokenizer: setattr(tokenizer, "chat_template", None))
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN}))
     built = build([chat("a", "b")], folder)
     assert (built.texts, built.tokenizer.chat_template) == (["user: a<|im_end|>assistant: b<|im_end|>"], PLAIN)
@@ -55,7 +55,7 @@ def test_mistrals_tekken_is_read_also_beside_mistral_common(tmp_path):
     model.mkdir()
     shutil.copy(packages / "mistral_common/data/tekken_240911.json", model / "tekken.json")
     (model / "config.json").write_text('{"model_type": "mistral"}')
-    environment = {"PYTHONPATH": str(packages)}
+    environment = {"PYTHONPATH": os.pathsep.join([str(packages), str(ROOT)])}
     code = "import sys, transformers as t; k = t.AutoTokenizer.from_pretrained(sys.argv[1]); "
     code += "print(type(k).__name__, [*k.encode(sys.argv[2]), k.eos_token_id])"
     theirs = subprocess.check_output([sys.executable, "-c", code, model, text], env=os.environ | environment, text=True)

@@ -22,7 +22,7 @@ import tokenizers
 from sft_core.data.rows import Int32, Int64, Rows, mark, offsets_of
 from sft_core.stages.base import RestartPartitionError
 from sft_core.stages.encode.tokens.controls import Controls
-from sft_core.stages.encode.tokens.widths import CHARACTER, token_widths
+from sft_core.stages.encode.tokens.widths import BYTE_SPELLINGS, CHARACTER, token_widths
 
 Parts = list[str]
 """The text of a row, cut into an odd number of parts: untrained, trained, untrained and so on."""
@@ -73,9 +73,11 @@ class Engine:
         if fast is None:
             self.slow_calls += 1
             return self._plain_ids(texts, as_text)
-        try:
-            rows = _fast_ids(fast, texts, as_text)
-        except ValueError:  # Such as a byte that the vocabulary lacks. Only the texts at fault take the slow way.
+        rows = None
+        if not self._holds_missing_byte("".join(texts)):
+            with contextlib.suppress(ValueError):
+                rows = _fast_ids(fast, texts, as_text)
+        if rows is None:  # Only the texts at fault take the slow way.
             if len(texts) == 1:
                 self.slow_calls += 1
                 return self._plain_ids(texts, as_text)
@@ -89,12 +91,18 @@ class Engine:
     def may_have_lost_text(self, slow_calls_before: int) -> bool:
         """Whether a text since then may have held a character that the vocabulary cannot write."""
         if self._byte_level:
-            return self._lacks_bytes and self.slow_calls != slow_calls_before
+            return bool(self._missing_bytes) and self.slow_calls != slow_calls_before
         return not getattr(self._plain.model, "byte_fallback", False)
 
     @cached_property
-    def _lacks_bytes(self) -> bool:
-        return any(self.token_id(byte) is None for byte in tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    def _missing_bytes(self) -> bytes:
+        """Those that a byte-level vocabulary has no token for. SmolLM2's lacks some control characters."""
+        spellings = enumerate(BYTE_SPELLINGS if self._byte_level else "")
+        return bytes(byte for byte, spelling in spellings if self.token_id(spelling) is None)
+
+    def _holds_missing_byte(self, text: str) -> bool:
+        data = text.encode(errors="ignore") if self._missing_bytes else b""
+        return any(byte in data for byte in self._missing_bytes)
 
     def can_write(self, character: str) -> bool:
         with self._reference(True) as plain:

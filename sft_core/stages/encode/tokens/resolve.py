@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from sft_core.config.recipe import Recipe
 from sft_core.config.template import Specials, Template
 from sft_core.data.hashing import key_of, sha256
@@ -22,7 +20,7 @@ from sft_core.stages.encode.templates.export import to_jinja
 from sft_core.stages.encode.templates.jinja import JinjaSource
 from sft_core.stages.encode.templates.jinja_layout import compile_templates
 from sft_core.stages.encode.templates.probe import Probe
-from sft_core.stages.encode.tokens.pretrained import Pretrained
+from sft_core.stages.encode.tokens.pretrained import Pretrained, save_tokenizer
 
 
 @dataclass(frozen=True)
@@ -198,12 +196,7 @@ def _make_special(tokenizer: Any, tokens: list[str]) -> None:
 
 
 def _saved_files(tokenizer: Any) -> dict[str, bytes]:
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, Path(folder))
         paths = [path for pattern in ("tokenizer*.json", "*.jinja") for path in Path(folder).rglob(pattern)]
-        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
-    config = orjson.loads(files["tokenizer_config.json"])
-    kept = {name: value for name, value in config.items() if name not in ("is_local", "local_files_only")}
-    return files | {"tokenizer_config.json": orjson.dumps(kept, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)}
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}

@@ -16,6 +16,10 @@ CHARACTER = 4
 _UNKNOWN = 1 << 30
 """Wider than any record, so that the widths of a row with such a token never add up."""
 _BYTES = np.repeat(np.array([4, 1, 3, 2, 1], np.int32), [0x80, 0x40, 0x20, 0x10, 0x10])
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_SPELLINGS = "".join(chr(byte if byte in _PRINTABLE else 256 + _UNPRINTABLE.index(byte)) for byte in range(256))
+"""A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on."""
 
 
 def token_widths(tokenizer: tokenizers.Tokenizer, byte_level: bool, adds_prefix_space: bool) -> Int32:
@@ -32,9 +36,7 @@ def token_widths(tokenizer: tokenizers.Tokenizer, byte_level: bool, adds_prefix_
 
 
 def _byte_level(tokens: list[str]) -> Int32:
-    """Such a vocabulary spells a printable byte as itself, and the others as the characters from 256 on."""
-    printable = np.r_[0x21:0x7F, 0xA1:0xAD, 0xAE:0x100]
-    weights = np.r_[_BYTES, np.delete(_BYTES, printable)]
+    weights = np.r_[_BYTES, _BYTES[_UNPRINTABLE]]
     spelled = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32)
     sums = offsets_of(weights.take(spelled, mode="clip"))  # Only added tokens hold other characters.
     return np.diff(sums[offsets_of(list(map(len, tokens)))]).astype(np.int32)

@@ -4,7 +4,7 @@ import datetime
 import json
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from tests.support import read_jsonl, shared, trl_template
 
@@ -62,7 +62,7 @@ def has_all_of(messages, text):
 
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"])
 def test_what_transformers_renders_whole_gives_its_ids_and_only_the_rest_is_in_the_ledger(build, model):
-    paths, tokenizer = [shared(f"data/{file}") for file in FILES], AutoTokenizer.from_pretrained(model)
+    paths, tokenizer = [shared(f"data/{file}") for file in FILES], PreTrainedTokenizerFast.from_pretrained(model)
     options = {"max_length": 65536, "dedup": False, "template_date": datetime.date.today()}
     built = build(sources=paths, tokenizer=model, **options)
     rows = {row["origin"]: row["input_ids"] for row in built.rows}
