@@ -2,9 +2,19 @@
 
 import difflib
 import re
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from sft_core.errors import SftError
 
@@ -18,15 +28,35 @@ class Settings(BaseModel):
         allow_inf_nan=False,
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_fields(cls, values: Any) -> Any:
-        for name in values if isinstance(values, dict) else ():
-            if name not in cls.model_fields:
-                close = difflib.get_close_matches(str(name), cls.model_fields, n=1)
-                remedy = f'Did you mean "{close[0]}"?' if close else f"The fields are: {', '.join(cls.model_fields)}."
-                raise ValueError(f'unknown field "{name}". {remedy}')
-        return values
+    def _explain_unknown_fields(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """The known fields are validated too, so that one error has the problems of every level."""
+        unknown = [name for name in values if name not in cls.model_fields] if isinstance(values, dict) else []
+        if not unknown:
+            return handler(values)
+        problems = [_problem("extra_forbidden", (), text) for text in _advice(unknown, list(cls.model_fields))]
+        try:
+            handler({name: value for name, value in values.items() if name in cls.model_fields})
+        except ValidationError as error:
+            problems += [_problem(found["type"], found["loc"], found["msg"]) for found in error.errors()]
+        raise ValidationError.from_exception_data(cls.__name__, problems, hide_input=True)
+
+
+def _problem(kind: str, place: tuple[int | str, ...], message: str) -> InitErrorDetails:
+    return {"type": PydanticCustomError(kind, message), "loc": place, "input": None}
+
+
+def _advice(unknown: list[object], fields: list[str]) -> Iterator[str]:
+    """A guess for each name that is close to a field. The others share one list of the fields."""
+    others = []
+    for name in map(str, unknown):
+        if close := difflib.get_close_matches(name, fields, n=1):
+            yield f'unknown field "{name}". Did you mean "{close[0]}"?'
+        else:
+            others.append(f'"{name}"')
+    if others:
+        yield f"unknown field{'s' * (len(others) > 1)} {', '.join(others)}. The fields are: {', '.join(fields)}."
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -43,11 +73,12 @@ def validate(model: type[SettingsT], values: object, where: str) -> SettingsT:
             if problem["type"] == "missing":
                 message = f"is required. Set it in the recipe, or pass --{name.replace('_', '-')}"
             problems.append(f"{name}: {message}" if name else message)
-        raise SftError(f"{where}: " + "; ".join(problems)) from None
+        sentences = [problem if problem.endswith((".", "?")) else f"{problem};" for problem in problems]
+        raise SftError(f"{where}: {' '.join(sentences).removesuffix(';')}") from None
 
 
 def refuse_credentials(url: str) -> str:
-    if re.match(r"\w+://([^/]*@|[^/]*:.*@|.*\?.*=)", url):
+    if re.match(r"\w+://([^/]*@|[^/:]*:.*@|[^?]*\?.*=)", url):
         raise ValueError("a URL must not hold credentials or a query. Use the AWS_* variables, a profile or HF_TOKEN")
     return url
 
