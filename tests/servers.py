@@ -112,20 +112,22 @@ def serving(handler):
         server.server_close()
 
 
-def s3_error(status, code, **headers):
-    return status, headers, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+def s3_error(status, code, message=None, **headers):
+    return status, headers, f"<Error><Code>{code}</Code><Message>{message or code}</Message></Error>".encode()
 
 
 class Proxy:
     """Stands before a server, records what passes, and fails a share of the requests.
 
-    `intercept(method, path)` may give an answer of its own: a status, headers and a body.
+    `intercept(method, path)` may give an answer of its own: a status, headers and a body. So may
+    `screen(headers)`, which sees the request's headers.
     """
 
     def __init__(self, endpoint, failure_rate=0.0):
         self.target, self.failure_rate = endpoint.removeprefix("http://").removesuffix("/api"), failure_rate
         self.requests, self.faults, self._random = [], [], random.Random(0)
         self.intercept = lambda method, path: None
+        self.screen = lambda headers: None
 
     def downloaded(self, folder):
         return sum(size for method, path, size in self.requests if method == "GET" and f"/{folder}/" in path)
@@ -160,7 +162,7 @@ class Proxy:
 
             def relay(self):
                 body, fault = self.rfile.read(int(self.headers.get("Content-Length", 0))), proxy._next_fault()
-                own = proxy.intercept(self.command, self.path) or errors.get(fault)
+                own = proxy.intercept(self.command, self.path) or proxy.screen(self.headers) or errors.get(fault)
                 status, headers, data = own or proxy._forward(self, body)
                 headers = {"content-length": len(data)} | headers
                 if fault == "cut":  # The server has done the work, and the client never learns of it.

@@ -21,9 +21,10 @@ _REMEDIES = {
 _PERMISSIONS = {
     "ListObjectsV2": "s3:ListBucket on the bucket",
     "DeleteObject": "s3:DeleteObject",
-    **dict.fromkeys(("PutObject", "CreateMultipartUpload", "UploadPart"), "s3:PutObject"),
+    **dict.fromkeys(("PutObject", "CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "s3:PutObject"),
 }
 _TO_READ = "s3:GetObject, and s3:ListBucket on the bucket, without which a file that is missing is refused too"
+_NAMED_PERMISSION = re.compile(r'not authorized to perform:? ([\w-]+:\w+)(?: on resource: "?([^\s"]+))?')
 
 
 class ConflictError(Exception):
@@ -85,11 +86,23 @@ def _s3_remedy(status: int, code: str, operation: str, error: Exception) -> str 
         return _REMEDIES[code]
     if "credentials are still expired" in str(error):  # botocore's RuntimeError, for those in the environment.
         return _EXPIRED
-    if code == "AccessDenied":
-        return f"The credentials in {_KEYS}, or the source's profile, need {_PERMISSIONS.get(operation, _TO_READ)}."
+    if "AccessDenied" in code:
+        return f"The credentials in {_KEYS}, or the source's profile, need {_denied(code, operation, str(error))}."
+    if code.startswith("KMS.") and status < 500:
+        return "Check that the KMS key of the bucket or file exists, is enabled, and lies in the bucket's region."
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in code or "Token" in code:
         return f"Check the credentials in {_KEYS}."
     return None
+
+
+def _denied(code: str, operation: str, message: str) -> str:
+    """The permission that the server names, or else the one that the request takes."""
+    if named := _NAMED_PERMISSION.search(message):
+        return f"{named[1]} on {named[2]}" if named[2] else named[1]
+    permission = _PERMISSIONS.get(operation, _TO_READ)
+    if code.startswith("KMS.") or re.search(r"\bKMS\b|\bkms:|customer master key", message):
+        return f"{'kms:GenerateDataKey and ' if permission == 's3:PutObject' else ''}kms:Decrypt on the KMS key"
+    return permission
 
 
 def _explain_hub(url: str, error: Exception) -> SftError | None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import fsspec
 import xxhash
@@ -23,6 +24,8 @@ _JITTER = random.Random()  # Its own, so that a retry leaves a training run's ra
 _LOCAL = fsspec.filesystem("file")
 PATIENCE_SECONDS = 900
 """With a service that throttles."""
+_AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 
 
 class Access(NamedTuple):
@@ -61,14 +64,26 @@ def _connect(scheme: str, access: Access, pid: int, environment: object) -> Any:
         from huggingface_hub import HfFileSystem
 
         return HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), skip_instance_cache=True)
+    # botocore finds the endpoint, wherever it is configured. An anonymous client looks for no credentials meanwhile.
+    probe = _s3_client(access._replace(anonymous=True))
+    if (urlsplit(probe.s3.meta.endpoint_url).hostname or "").endswith(_AWS_DOMAINS):
+        return _s3_client(access, probe.session)
+    # Other stores, such as Google's, refuse the CRC32 headers that botocore sends by default.
+    profile = probe.session.get_scoped_config()
+    unset = [name for name in _CHECKSUM_SETTINGS if name not in profile and f"AWS_{name.upper()}" not in os.environ]
+    return _s3_client(access, probe.session, **dict.fromkeys(unset, "when_required"))
+
+
+def _s3_client(access: Access, session: Any = None, **settings: str) -> Any:
     import s3fs
 
     # Retries are left to `attempt`. botocore's own cover neither a body that is cut short nor the Hub, and nested
     # inside those of s3fs they would take minutes to give up.
-    config = {"retries": {"total_max_attempts": 1}, "connect_timeout": 10, "read_timeout": 60}
+    config = {"retries": {"total_max_attempts": 1}, "connect_timeout": 10, "read_timeout": 60, **settings}
     client = s3fs.S3FileSystem(
         anon=access.anonymous,
         profile=access.profile,
+        session=session,
         use_listings_cache=False,
         skip_instance_cache=True,
         config_kwargs=config,
@@ -108,7 +123,12 @@ def retrying(action: Callable[[], T]) -> T:
         except TransientError:
             if (pause := next(pauses, -1)) < 0:
                 raise
-        time.sleep(pause * _JITTER.uniform(1, 1.5))
+        wait(pause)
+
+
+def wait(seconds: float) -> None:
+    """A little longer than that, so that clients that failed together do not try again together."""
+    time.sleep(seconds * _JITTER.uniform(1, 1.5))
 
 
 def read(url: str, start: int | None = None, end: int | None = None, access: Access = OWN) -> bytes:
@@ -136,7 +156,8 @@ def info(filesystem: Any, path: str, **options: Any) -> dict[str, Any]:
             try:
                 filesystem.cat_file(path, start=0, end=1)
             except PermissionError:
-                if not filesystem.ls(path):  # A folder is no object, so a policy on its files refuses it.
+                # A folder is no object, so a policy on its files refuses it. A file lists as itself.
+                if filesystem.ls(path) in ([], [path]):
                     raise
                 return {"name": path, "type": "directory"}
         raise

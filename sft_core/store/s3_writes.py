@@ -5,12 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sft_core.errors import SftError
+from sft_core.errors import SftError, TransientError
 from sft_core.store import remote
 from sft_core.store.failures import ConflictError
 
 PART_BYTES = 32 << 20
 _MOST_PARTS, _THREADS = 10_000, 4
+_MOST_RACES = 500
 Change = Callable[[bytes | None], bytes | None]
 """From a file's content to its new one. None is a missing file, or no change."""
 
@@ -44,26 +45,63 @@ def put(url: str, size: int, read: Callable[[int, int], bytes]) -> None:
 
 
 def update(url: str, change: Change) -> None:
-    """`change` runs again whenever another writer came between."""
-    while True:
-        try:
-            # The tag is read first, so that it is never newer than the content.
-            condition, before = {"IfMatch": _call(url, "head_object")["ETag"]}, remote.read(url)
-        except FileNotFoundError:
-            condition, before = {"IfNoneMatch": "*"}, None
+    """`change` runs again whenever another writer came between. A store that refuses with no such cause is given up."""
+    tag, before = _read_with_tag(url)
+    pauses = iter(remote.RETRY_SECONDS)
+    for _ in range(_MOST_RACES):
         after = change(before)
-        try:
-            if after is not None:
-                _put_if(url, after, condition)
+        if after is None or _replace(url, tag, after):
             return
-        except (ConflictError, FileNotFoundError):
-            continue
+        refused, (tag, before) = before, _read_with_tag(url)
+        if before != refused:
+            pauses = iter(remote.RETRY_SECONDS)
+        elif (pause := next(pauses, None)) is not None:
+            remote.wait(pause)
+        else:
+            raise SftError(
+                f"Cannot write {url}: the store refuses each conditional write, though no other writer changes the "
+                "file. Check that it supports If-Match and If-None-Match, and that no proxy rewrites its ETags."
+            )
+    raise TransientError(f"Cannot write {url}: other writers keep changing it. Run this again when they are done.")
 
 
-def _put_if(url: str, data: bytes, condition: dict[str, str]) -> None:
+def _read_with_tag(url: str) -> tuple[str | None, bytes | None]:
+    """The ETag is read first, so that it is never newer than the content."""
+    try:
+        return _tag(url), remote.read(url)
+    except FileNotFoundError:
+        return None, None
+
+
+def _tag(url: str) -> str:
+    try:
+        return str(_call(url, "head_object")["ETag"])
+    except TransientError:
+        raise
+    except SftError:
+        remote.read(url)  # S3 refuses a HEAD request without a reason, and gives one for a GET.
+        raise
+
+
+def _replace(url: str, tag: str | None, data: bytes) -> bool:
+    """Write if the file still has this ETag, or with None if it is still missing. Says whether it did."""
+    if tag is None:
+        return _put_if(url, data, IfNoneMatch="*")
+    try:
+        # Some stores, such as DigitalOcean's, give an ETag in quotes and match it only without them.
+        bare = tag.removeprefix("W/").strip('"')
+        return _put_if(url, data, IfMatch=tag) or (_tag(url) == tag and _put_if(url, data, IfMatch=bare))
+    except FileNotFoundError:
+        return False
+
+
+def _put_if(url: str, data: bytes, **condition: str) -> bool:
     try:
         _call(url, "put_object", Body=data, **condition)
+    except ConflictError:
+        return False
     except SftError as error:
         if "NotImplemented" not in str(getattr(error.__cause__, "__cause__", "")):
             raise
         _call(url, "put_object", Body=data)  # Some servers have no conditions. There, the last writer wins.
+    return True

@@ -2,9 +2,12 @@
 
 import http.server
 import json
+import os
 import random
+import re
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
@@ -156,6 +159,106 @@ def test_a_server_without_conditional_writes_still_publishes(bucket, proxy):
     proxy.intercept = lambda method, path: refusals.pop() if method == "PUT" and refusals else None
     Store(bucket).update("a", lambda _: b"data")
     assert (Store(bucket).read("a"), refusals) == (b"data", [])
+
+
+def refusing_quoted_tags(headers):
+    return s3_error(412, "PreconditionFailed") if '"' in headers.get("If-Match", "") else None
+
+
+def test_a_store_that_matches_only_bare_etags_publishes_each_version(bucket, proxy, build):
+    proxy.screen = refusing_quoted_tags
+    versions = [build(chats(n), BYTES, template="plain", out=bucket, read=False).version for n in (5, 6)]
+    assert json.loads(Store(bucket).read("latest.json"))["version"] == versions[1] != versions[0]
+
+
+def test_racing_writers_lose_no_update_on_a_store_that_matches_only_bare_etags(bucket, proxy):
+    proxy.screen = refusing_quoted_tags
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: Store(bucket).update("a", lambda old: (old or b"") + bytes([n])), range(8)))
+    assert sorted(Store(bucket).read("a")) == list(range(8))
+
+
+def test_a_writer_that_is_overtaken_again_and_again_still_writes(bucket, pauses):
+    store, others = Store(bucket), [b"%d" % n for n in range(12)]
+
+    def overtaken(old):
+        if others:
+            store.write("a", others.pop())
+        return (old or b"") + b" and mine"
+
+    store.update("a", overtaken)
+    assert (store.read("a"), pauses) == (b"0 and mine", [])
+
+
+@pytest.mark.parametrize("answer", [s3_error(412, "PreconditionFailed"), s3_error(409, "ConditionalRequestConflict")])
+@pytest.mark.parametrize("before", [None, b"old"])
+def test_a_store_that_refuses_every_condition_stops_after_a_few_tries(bucket, proxy, pauses, answer, before):
+    if before:
+        Store(bucket).write("a", before)
+    proxy.screen = lambda headers: answer if "If-Match" in headers or "If-None-Match" in headers else None
+    with pytest.raises(SftError, match="refuses each conditional write") as caught:
+        Store(bucket).update("a", lambda _: b"new")
+    assert not isinstance(caught.value, TransientError)
+    assert (Store(bucket).read_if_present("a"), len(pauses)) == (before, 4)
+
+
+@pytest.mark.parametrize(
+    ("variables", "config", "has_checksums"),
+    [
+        ({"AWS_ENDPOINT_URL": "{url}"}, "", False),
+        ({"AWS_ENDPOINT_URL_S3": "{url}"}, "", False),
+        ({}, "endpoint_url={url}", False),
+        ({}, "services=own\n[services own]\ns3=\n  endpoint_url={url}", False),
+        ({"AWS_ENDPOINT_URL": "{url}", "AWS_REQUEST_CHECKSUM_CALCULATION": "when_supported"}, "", True),
+        ({"AWS_ENDPOINT_URL": "{url}"}, "request_checksum_calculation=when_supported", True),
+    ],
+)
+def test_a_custom_endpoint_gets_checksums_only_if_the_user_asks(
+    bucket, proxy, monkeypatch, tmp_path, variables, config, has_checksums
+):
+    url, sent = os.environ["AWS_ENDPOINT_URL"], []
+    (tmp_path / "config").write_text(f"[default]\n{config.format(url=url)}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value.format(url=url))
+    assert remote.locate(bucket)[0].s3.meta.endpoint_url == url
+    proxy.screen = sent.extend
+    Store(bucket).update("a", lambda _: b"data")
+    assert Store(bucket).read("a") == b"data"
+    assert any("checksum" in name.lower() for name in sent) == has_checksums
+
+
+def test_a_client_for_aws_itself_keeps_its_checksums(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    client = remote.locate("s3://bucket")[0]  # Making it sends no request.
+    assert client.s3.meta.config.request_checksum_calculation == "when_supported"
+
+
+KMS_KEY = "arn:aws:kms:us-east-1:111122223333:key/1234abcd"
+DENIED = f"User: arn:aws:sts::111122223333:assumed-role/{'long-name-' * 30} is not authorized to perform:"
+
+
+@pytest.mark.parametrize(
+    ("methods", "code", "message", "remedy"),
+    [
+        ("PUT", "AccessDenied", f"{DENIED} kms:GenerateDataKey on resource: {KMS_KEY} because", f"Key on {KMS_KEY}"),
+        ("GET HEAD", "AccessDenied", f"{DENIED} kms:Decrypt on the resource associated with", "need kms:Decrypt."),
+        ("PUT", "KMS.AccessDeniedException", "Denied", "need kms:GenerateDataKey and kms:Decrypt"),
+        ("GET", "AccessDenied", "The ciphertext refers to a customer master key that", "need kms:Decrypt on the KMS"),
+        ("GET", "KMS.DisabledException", f"{KMS_KEY} is disabled.", "is enabled"),
+        ("PUT", "AccessDenied", "Access Denied", "need s3:PutObject."),
+    ],
+)
+def test_a_denial_names_the_permission_that_was_denied(bucket, proxy, read, methods, code, message, remedy):
+    Store(bucket).write("a.jsonl", LINES)
+    answer = s3_error(403, code, message)
+    proxy.intercept = lambda method, path: answer if method in methods and "list-type" not in path else None
+    with pytest.raises(SftError, match=re.escape(remedy)):
+        Store(bucket).update("a.jsonl", lambda _: b"data")
+    with pytest.raises(SftError, match=re.escape(remedy)):
+        read(f"{bucket}/a.jsonl", out=f"{bucket}/out")
 
 
 def test_the_hub_is_waited_for_and_a_private_dataset_names_the_token(read, monkeypatch, pauses):
