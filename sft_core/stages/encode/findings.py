@@ -30,9 +30,9 @@ def count_unwritable(records: list[Record], engine: Engine, ledger: Ledger) -> N
         message for record in {id(record): record for record in records}.values() for message in record.messages
     ]
     text = "".join(message.content + (message.extra or {}).get("reasoning_content", "") for message in messages)
-    for character in set(text) - set(" \t\r\n"):
-        if not engine.can_write(character):
-            ledger.counts[f"{_UNWRITABLE}U+{ord(character):04X}"] += text.count(character)
+    for character, count in Counter(text).items():
+        if character not in " \t\r\n" and not engine.can_write(character):
+            ledger.counts[f"{_UNWRITABLE}U+{ord(character):04X}"] += count
 
 
 def warnings(counts: Counter[str], max_history: int | None) -> Iterator[str]:

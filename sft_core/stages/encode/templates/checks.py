@@ -6,6 +6,7 @@ it is not. So `trace` also renders the chat with a sentinel for each piece, whic
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ ANOTHER = "Use a template that has it, with --template."
 _TOOLS_DROPPED = f"the template has no place for tool definitions. {ANOTHER}"
 _CALLS_DROPPED = "the template drops some of a message's tool calls, or of their arguments. Use another."
 _WORD = re.compile(r"[^\W_]+")
+_ESCAPE = re.compile(r"\\[bfnrt]")
+_SENTINEL = re.compile(r"Zq[A-Za-z]{4,7}\d{1,9}(?:x\d{1,9})?Zq")
+_FEW = 64
 
 
 class Outline(NamedTuple):
@@ -41,11 +45,8 @@ class Outline(NamedTuple):
 
 
 def check_answer(said: Said, target: str, notes: Notes) -> None:
-    for call in said.calls:
-        values = _leaves(call["function"]["arguments"])
-        if call["function"]["name"] not in target or not all(_has_words(target, value) for value in values):
-            raise RecordError("unsupported_tool_calls", _CALLS_DROPPED)
-    if not _has_words(target, said.other.get("function_calls", "")):
+    calls = [[call["function"]["name"], call["function"]["arguments"]] for call in said.calls]
+    if not has_all_words(target, [*_leaves(calls), said.other.get("function_calls", "")]):
         raise RecordError("unsupported_tool_calls", _CALLS_DROPPED)
     if not _has_text(target, said.text):
         _text_is_missing(said, notes)
@@ -55,10 +56,11 @@ def check_answer(said: Said, target: str, notes: Notes) -> None:
 
 def check_context(messages: list[Said], tools: Tools, text: str, flags: re.Pattern[str], notes: Notes) -> None:
     """A template may act on one of its `flags`, such as /no_think, and take it out."""
-    for number, said in enumerate(messages, 1):
-        if said.role != "assistant" and not all(_has_words(text, piece) for piece in flags.split(said.text)):
-            raise _context_is_missing(number, said)
-    if tools and not all(_has_words(text, tool["function"]["name"]) for tool in tools):
+    context = [(number, said) for number, said in enumerate(messages, 1) if said.role != "assistant"]
+    pieces = [(piece, number, said) for number, said in context for piece in flags.split(said.text)]
+    if (missing := _first_missing(text, [piece for piece, _, _ in pieces])) is not None:
+        raise _context_is_missing(*pieces[missing][1:])
+    if tools and not has_all_words(text, [tool["function"]["name"] for tool in tools]):
         notes["tools_dropped"] = _TOOLS_DROPPED
 
 
@@ -72,15 +74,17 @@ def trace(like: Turns, outlines: tuple[Outline, ...], has_tools: bool) -> Notes:
     except RecordError:  # It wants something of the content, so the row's own text is all there is to check.
         return {}
     notes: Notes = {}
-    if tools and not all(tool["function"]["description"] in turn.text[: turn.start] for tool in tools):
+    texts = turn.text[: turn.start], turn.target, turn.text
+    in_prompt, in_target, in_row = (Counter(_SENTINEL.findall(text)) for text in texts)
+    if tools and not all(tool["function"]["description"] in in_prompt for tool in tools):
         notes["tools_dropped"] = _TOOLS_DROPPED
     for number, (said, outline) in enumerate(zip(messages, outlines, strict=True), 1):
         is_last = number == len(messages)
         if outline.is_in_target:
-            _check_once(said, turn.target if is_last else turn.text, notes)
-        elif said.role != "assistant" and said.text not in turn.text:
+            _check_once(said, in_target if is_last else in_row, notes)
+        elif said.role != "assistant" and said.text and said.text not in in_row:
             raise _context_is_missing(number, said)
-        if not is_last and said.text and said.text in turn.target:
+        if not is_last and said.text in in_target:
             raise RecordError("template_error", f"the template puts message {number} ({said.role}) inside an answer.")
     return notes
 
@@ -92,13 +96,14 @@ def _sentinels(number: int, outline: Outline) -> Said:
     return Said(outline.role, text, False, thought if outline.has_thought else None, calls, None, other)
 
 
-def _check_once(said: Said, target: str, notes: Notes) -> None:
-    counts = [target.count(call["function"]["arguments"]["x"]) for call in said.calls]
+def _check_once(said: Said, target: Counter[str], notes: Notes) -> None:
+    """`target` counts the sentinels in it."""
+    counts = [target[call["function"]["arguments"]["x"]] for call in said.calls]
     if 0 in counts:
         raise RecordError("unsupported_tool_calls", _CALLS_DROPPED)
-    if said.text not in target:
+    if said.text and said.text not in target:
         _text_is_missing(said, notes)
-    if max([*counts, target.count(said.text or "\0")]) > 1:
+    if max([*counts, target[said.text]]) > 1:
         raise RecordError("template_error", "the template writes a part of an answer twice. Use another.")
 
 
@@ -131,14 +136,31 @@ def _has_text(text: str, content: str) -> bool:
     )
 
 
+def has_all_words(text: str, contents: list[str]) -> bool:
+    return _first_missing(text, contents) is None
+
+
+def _first_missing(text: str, contents: list[str]) -> int | None:
+    """A search for each of many contents would take quadratic time, so there a set of the text's words comes first."""
+    words = set(_WORD.findall(f"{text} {_ESCAPE.sub(' ', text)}")) if len(contents) > _FEW else None
+    for index, content in enumerate(contents):
+        if not ((words and words.issuperset(_WORD.findall(content))) or _has_words(text, content)):
+            return index
+    return None
+
+
 def _has_words(text: str, content: str) -> bool:
-    """In their order, however the template escapes what lies between them."""
+    """In their order, however the template escapes what lies between them. It may write them in ASCII, as JSON."""
     if content.strip() in text:
         return True
+    words = _WORD.findall(content)
+    return _in_order(text, words) or _in_order(text, [json.dumps(word)[1:-1] for word in words])
+
+
+def _in_order(text: str, words: list[str]) -> bool:
     position = 0
-    for word in _WORD.findall(content):
-        found = text.find(word, position)
-        position = found if found >= 0 else text.find(json.dumps(word)[1:-1], position)
+    for word in words:
+        position = text.find(word, position)
         if position < 0:
             return False
         position += len(word)

@@ -26,8 +26,8 @@ from sft_core.stages.encode.tokens.engine import Parts
 Row = list[Turn]
 """From the last turn to the first. They all have the same text."""
 _NOT_SERVED = (
-    "the prompt that this template serves closes the reasoning, so only the answer is trained. "
-    "To train it, turn thinking on in template_kwargs, as in {enable_thinking: true}."
+    "this template closes the reasoning before an answer begins, so only the answer is trained. "
+    "To train it, turn thinking on in template_kwargs, as in {enable_thinking: true}, or use another --template."
 )
 
 
@@ -100,12 +100,18 @@ class Drafter:
     def _rows(self, turns: Turns, notes: Notes) -> list[Parts]:
         trained = [index for index, said in enumerate(turns.messages) if said.train]
         found = []
-        for index in trained[-1:] if self._everything else trained:
-            found.append(turn := turns[index])
+        for index in trained:
+            is_target = not self._everything or index == trained[-1]
+            if not (is_target or turns.messages[index].thought):
+                continue
+            turn = turns[index]
             if turns.is_thought_unserved(turn):
-                notes["reasoning_dropped"] = _NOT_SERVED
+                if any(said.thought for said in turns.messages):
+                    notes["reasoning_dropped"] = _NOT_SERVED
                 return self._rows(replace(turns, messages=[said.without_thought() for said in turns.messages]), notes)
-            _check_turn(turns.messages[index], turn, notes)
+            if is_target:
+                found.append(turn)
+                _check_turn(turns.messages[index], turn, notes)
         drafts = []
         for row in _share_rows(turns, found):
             self._check_row(turns, row, notes)

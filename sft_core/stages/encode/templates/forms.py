@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,6 @@ from sft_core.stages.encode.tokens.controls import Controls
 
 THOUGHT_KEYS = ("reasoning_content thinking", "reasoning_content", "reasoning", "thought", "tool_plan")
 """The keys of a message that can hold its reasoning. transformers passes the first two together."""
-_THINK_BLOCK = re.compile(r"(\s*<think>)(.*?)</think>(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,12 @@ class Said:
         other = typed.escape(message.extra or {})
         thought, calls = other.pop("reasoning_content", None), other.pop("tool_calls", [])
         role = "developer" if message.is_developer else message.role
-        block = _THINK_BLOCK.fullmatch(message.content) if role == "assistant" and not thought else None
-        if block is None:
+        space, _, rest = message.content.partition("<think>")
+        inside, closer, text = rest.partition("</think>")
+        if role != "assistant" or thought or space.strip() or not closer:
             return cls(role, typed.escape(message.content), message.train, thought, calls, None, other)
-        thought, text = typed.escape(block[2]), typed.escape(block[3])
-        as_typed = f"{block[1]}{thought}</think>{text}"
+        thought, text = typed.escape(inside), typed.escape(text)
+        as_typed = f"{space}<think>{thought}</think>{text}"
         return cls(role, text.lstrip("\n"), message.train, thought.strip("\n"), calls, as_typed, other)
 
     def without_thought(self) -> "Said":
@@ -109,16 +110,21 @@ class Form:
 def _linked(messages: list[Said]) -> list[Said]:
     """A result that names no waiting call answers the first of them."""
     linked, count = [], 0
-    waiting: list[tuple[str | None, dict[str, Any]]] = []  # Each call, after the id that it came with.
+    waiting: OrderedDict[int, dict[str, Any]] = OrderedDict()
+    numbers: defaultdict[str | None, deque[int]] = defaultdict(deque)  # Of the waiting calls, by the id they came with.
     for said in messages:
         if said.calls:
-            waiting = [(call.get("id"), _with_id(call, count + index)) for index, call in enumerate(said.calls)]
+            waiting, numbers = OrderedDict(), defaultdict(deque)
+            for number, call in enumerate(said.calls):
+                waiting[number] = _with_id(call, count + number)
+                numbers[call.get("id")].append(number)
             count += len(waiting)
-            said = replace(said, calls=[call for _, call in waiting])
+            said = replace(said, calls=list(waiting.values()))
         elif said.role == "tool" and waiting:
-            ids = [given for given, _ in waiting]
-            wanted = said.other.get("tool_call_id")
-            _, call = waiting.pop(ids.index(wanted) if wanted in ids else 0)
+            named = numbers[said.other.get("tool_call_id")]
+            while named and named[0] not in waiting:
+                named.popleft()
+            call = waiting.pop(named[0] if named else next(iter(waiting)))
             said = replace(said, other={"name": call["function"]["name"]} | said.other | {"tool_call_id": call["id"]})
         linked.append(said)
     return linked

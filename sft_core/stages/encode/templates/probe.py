@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import product
-from os.path import commonprefix
 from typing import Any
 
 from sft_core.data.records import Tools
@@ -16,13 +15,14 @@ from sft_core.stages.encode.templates.builtin import template_choices
 from sft_core.stages.encode.templates.endings import Ending, Stops
 from sft_core.stages.encode.templates.forms import THOUGHT_KEYS, Form, Said
 from sft_core.stages.encode.templates.jinja import Renderer
+from sft_core.stages.encode.templates.markup import TAG_OR_WORD, holds_words, shared_end, shared_start
 
 ASK, ANSWER, AGAIN, OTHER = "ZqAskZq", "ZqAnswerZq", "ZqAgainZq", "ZqOtherZq"
+_SENTINEL = re.compile("Zq|zq_")
 _ROLES = frozenset(("system", "user", "assistant", "tool"))
 _RESULT_ROLES = ("tool", "ipython", "observation", "function", "tool_response", "environment")
 _GARBLED = re.compile(r"""['"]type['"]: ['"](text|thinking)|'x': '|\\"x\\":""")
 """Parts that are printed as they come, and arguments as Python writes them or in JSON twice."""
-TAG_OR_WORD = re.compile(r"<[^<>]*>|\[[^][]*]|[^\s<\[]+")
 _ASKED, _ANSWERED = Said("user", ASK), Said("assistant", ANSWER)
 
 
@@ -52,6 +52,10 @@ class Traits:
     """What it adds to a chat to have it answered."""
     header: str
     """As much of that as also opens an answer in a chat."""
+    unserved_headers: dict[str, str]
+    """By the kind of message before an answer: the header that the chat has there, where the served prompt lacks it."""
+    footers: list[str]
+    """The ways to recognize a message of its own with which it ends every chat, from the surest."""
     end_of_thought: str | None
     system: bool
     calls: bool
@@ -60,16 +64,11 @@ class Traits:
     """Whether it prints OLMo's `function_calls`."""
 
 
-def shared_start(first: str, second: str) -> str:
-    """It never ends inside a tag, as that of <think> and </think> would."""
-    start = commonprefix([first, second])
-    return start if start in (first, second) else re.sub(r"[<\[][^\s<>\[\]]*\Z", "", start)
-
-
 class Probe:
     def __init__(self, render: Renderer, stops: Stops) -> None:
         self._render, self._stops = render, stops
         self._tools: Tools = None
+        self._footers: list[str] = []
         self._form = self._plain_form()
 
     def traits(self) -> Traits:
@@ -81,6 +80,7 @@ class Probe:
         other_forms = self._adopt_thought_form()
         if len({form.arguments_as_text for form in call_forms}) > 1:
             other_forms.append(replace(self._form, arguments_as_text=not self._form.arguments_as_text))
+        self._footers = self._find_footers(system)
 
         asked, served, last = self._text(_ASKED), self._text(_ASKED, prompt=True), self._text(_ASKED, _ANSWERED)
         longer = self._text(_ASKED, _ANSWERED, Said("user", AGAIN), prompt=True)
@@ -100,6 +100,8 @@ class Probe:
             call_ending=self._call_ending(ending, header) if call_forms else ending,
             prompt=prompt,
             header=header,
+            unserved_headers=self._unserved_headers(prompt, _after(ASK, last).partition(ANSWER)[0]),
+            footers=_footer_openings(self._footers, prompt),
             end_of_thought=self._end_of_thought(asked),
             system=system,
             calls=bool(call_forms),
@@ -126,13 +128,17 @@ class Probe:
         raise SftError(f"The chat template cannot lay out a question and its answer: {problems[0]}. {remedy}.")
 
     def _text(self, *chat: Said, form: Form | None = None, prompt: bool = False, with_tools: bool = False) -> str:
-        """Empty if the template refuses the chat."""
+        """Without its footer, once that is known. Empty if the template refuses the chat."""
         form = replace(form or self._form, linked=True)
         has_tools = with_tools or any(said.calls for said in chat)
         try:
-            return self._render(form.chat(list(chat)), form.tools(_TOOLS if has_tools else self._tools), prompt)
+            text = self._render(form.chat(list(chat)), form.tools(_TOOLS if has_tools else self._tools), prompt)
         except RecordError:
             return ""
+        for footer in self._footers:
+            if footer in text:
+                return "".join(text.rsplit(footer, 1))
+        return text
 
     def _working(self, forms: Iterable[Form], *chat: Said, sentinel: str = OTHER) -> list[Form]:
         texts = [(form, self._text(*chat, form=form, prompt=chat[-1].role != "assistant")) for form in forms]
@@ -180,6 +186,52 @@ class Probe:
         working += self._working(forms, _ASKED, replace(_CALLING, thought=OTHER))
         return [form for form in dict.fromkeys(working) if form != self._form]
 
+    def _find_footers(self, has_system: bool) -> list[str]:
+        """Command R+'s template for tools has one. It may depend on the tools and the system prompt."""
+        openings = [[], [Said("system", "ZqSystemZq")]] if has_system else [[]]
+        found = {self._footer([*opening, _ASKED], tools) for opening in openings for tools in (False, True)}
+        return sorted(found - {""}, key=lambda footer: (-len(footer), footer))
+
+    def _footer(self, asking: list[Said], with_tools: bool) -> str:
+        """What ends a chat alike after a question and after an answer, and is not there when the chat goes on."""
+        chats = asking, [*asking, _ANSWERED], [*asking, _ANSWERED, Said("user", AGAIN)]
+        asked, answered, longer = (self._text(*chat, with_tools=with_tools) for chat in chats)
+        if _after(ASK, answered).startswith(_after(ASK, asked)):
+            return ""
+        last, middle = _after(ANSWER, answered), _after(ANSWER, longer).partition(AGAIN)[0]
+        alike, own = shared_end(_after(ASK, asked), last), shared_start(last, middle)
+        extra = last[len(own) :]
+        if not alike.strip() or not (holds_words(extra) or len(TAG_OR_WORD.findall(extra)) > 1):
+            return ""  # Phi-3 ends a chat with EOS alone.
+        # `own` may have the token that closes the answer, and then the one that opens any turn.
+        served = self._text(*asking, prompt=True, with_tools=with_tools)
+        prompt, start = served[len(shared_start(asked, served)) :], min(len(last) - len(alike), len(own))
+        for number, token in enumerate(self._stops.controls.pattern.finditer(own)):
+            if not self._stops.knows(token[0]) and prompt.lstrip().startswith(token[0]):
+                start = token.start()
+                break
+            if not number or self._stops.knows(token[0]):
+                start = max(start, token.end())
+        return last[start:].lstrip()
+
+    def _unserved_headers(self, prompt: str, before_answer: str) -> dict[str, str]:
+        """Some templates prompt only after a user message. Some also close a turn only when another follows."""
+        marks = [piece for piece in TAG_OR_WORD.findall(prompt) if piece in before_answer]
+        histories = {
+            "assistant": [_ASKED, Said("assistant", OTHER)],
+            "call": [_ASKED, replace(_CALLING, calls=[call("zq_tool", OTHER)])],
+            "tool": [_ASKED, _CALLING, Said("tool", OTHER)],
+            "system": [_ASKED, _ANSWERED, Said("system", OTHER)],
+        }
+        found = {}
+        for kind, history in histories.items() if marks else ():
+            served = _after(OTHER, self._text(*history, prompt=True))
+            chat = _after(OTHER, self._text(*history, Said("assistant", AGAIN))).partition(AGAIN)[0]
+            before, mark, after = chat.removeprefix(served).rpartition(marks[-1])
+            if chat.startswith(served) and mark:
+                found[kind] = before + mark + shared_start(after, prompt.rpartition(mark)[2])
+        return found
+
     def _end_of_thought(self, asked: str) -> str | None:
         """None if it is what ends any message."""
         text = self._text(_ASKED, replace(_ANSWERED, thought=OTHER))
@@ -194,6 +246,17 @@ class Probe:
         return self._stops.of_call(
             _after(ANSWER, last), _after(ANSWER, middle), "" if is_turn_each else between, ending
         )
+
+
+def _footer_openings(footers: list[str], prompt: str) -> list[str]:
+    """A footer may quote the chat, so its start must do: up to a sentinel, or as far as tells it from a header."""
+    fixed = [_SENTINEL.split(footer)[0] for footer in footers]
+    own_headers = []
+    for footer in footers:
+        role = TAG_OR_WORD.search(footer, len(shared_start(prompt, footer)))
+        if role and footer[0] in "<[":
+            own_headers.append(footer[: role.end()])
+    return [text for text in dict.fromkeys([*fixed, *own_headers]) if text.strip()]
 
 
 def _after(sentinel: str, text: str) -> str:

@@ -36,7 +36,7 @@ class Shapes:
 
         def is_harmless(string: str) -> bool:
             """Words are mostly keys and roles. Markup may matter only in pairs, which no probe would show."""
-            is_word = re.fullmatch(r"[\w ]*\w[\w ]*", string) or string.isspace()
+            is_word = re.fullmatch(r"[\w ]+", string) or string.isspace()
             return bool(is_word) and passes(
                 f"{string.strip()}x", f"x{string}x", f"x{string.strip()}", string.strip() or "x"
             )

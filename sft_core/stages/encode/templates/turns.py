@@ -5,6 +5,7 @@ the chat with its answer  <user>Hi<end><bot>Hello<end>
 the target                                  Hello<end>
 """
 
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,10 +13,14 @@ from sft_core.data.records import Tools, Variables
 from sft_core.errors import RecordError
 from sft_core.stages.encode.templates.forms import Form, Said
 from sft_core.stages.encode.templates.jinja import Chat, Renderer
-from sft_core.stages.encode.templates.probe import AGAIN, ANSWER, TAG_OR_WORD, Traits, shared_start
+from sft_core.stages.encode.templates.markup import TAG_OR_WORD, holds_words, shared_start
+from sft_core.stages.encode.templates.probe import AGAIN, ANSWER, Traits
 from sft_core.stages.encode.tokens.controls import Controls, restore_stand_ins
 
 Span = tuple[int, int]
+_EMPTY_BLOCK = re.compile(r"[<\[]([\w:|]{1,32})[>\]]\s*+[<\[]/\1[>\]]\s*+(<think>\s*+)?")
+"""Such as <think></think>, with the opening of any reasoning that follows it."""
+_LONGEST_EMPTY_BLOCK = 100
 
 
 class Turn(NamedTuple):
@@ -57,9 +62,15 @@ class Turns:
         self.chat = self.form.chat(self.messages)
 
     def is_thought_unserved(self, turn: Turn) -> bool:
-        """Whether its prompt closes the reasoning, so that the model could never write this turn's."""
-        closer = self.traits.end_of_thought
-        if closer is None or not self.messages[turn.message].thought:
+        """Whether the template closes the reasoning before this turn's, so that the model could never write that."""
+        thought, closer = self.messages[turn.message].thought, self.traits.end_of_thought
+        if thought is None:
+            return False
+        blocks = _EMPTY_BLOCK.finditer(turn.text, max(0, turn.start - _LONGEST_EMPTY_BLOCK))
+        block = next((block for block in blocks if block.end() >= turn.start), None)
+        if block and (block[2] or (thought.strip() and turn.text.startswith(thought.strip(), block.end()))):
+            return True
+        if closer is None or not thought:
             return False
         return closer in turn.unserved or turn.text[: turn.start].rstrip().endswith(closer)
 
@@ -72,17 +83,25 @@ class Turns:
         text, start, unserved = self._render(self.chat[: index + 1]), len(prompt), ""
         if not text.startswith(prompt):
             text, start, unserved = self._align(index, prompt, text)
-        if index and self.messages[index - 1].role != "user" and not unserved:
-            start = self._after_header(text, start) or start  # Some templates prompt only after a user message.
-        said = self.messages[index]
+        if index and not unserved:
+            before = self.messages[index - 1]
+            kind = "call" if before.calls else before.role.replace("developer", "system")
+            start += len(shared_start(self.traits.unserved_headers.get(kind, ""), text[start:]))
+        said, footer = self.messages[index], self._footer_start(text, start)
+        text = text[:footer]
         if not self.stops.pattern.search(text, start):
             ending = self.traits.call_ending if said.calls else self.traits.ending
             text = text.removesuffix(ending.trailer) + (ending.appended or ending.stop)
-        return Turn(index, text, self._spans(text, start, said), unserved)
+        turn = Turn(index, text, self._spans(text, start, said), unserved)
+        is_whole_chat = footer is None and not text[turn.end :].strip()
+        return turn if is_whole_chat else turn._replace(text=text[: turn.end])
+
+    def _footer_start(self, text: str, start: int) -> int | None:
+        return next((found for opening in self.traits.footers if (found := text.rfind(opening, start)) >= 0), None)
 
     def _spans(self, text: str, start: int | None, said: Said) -> list[Span]:
         """Up to the first stop token. What follows counts only if it is a turn of its own with more of this message."""
-        pieces = [said.text.strip(), (said.thought or "").strip(), *(call["function"]["name"] for call in said.calls)]
+        pieces = {said.text.strip(), (said.thought or "").strip(), *(call["function"]["name"] for call in said.calls)}
         spans: list[Span] = []
         while start is not None and (stop := self.stops.pattern.search(text, start)):
             if not spans or any(piece and piece in text[start : stop.start()] for piece in pieces):
@@ -93,7 +112,7 @@ class Turns:
     def _after_header(self, text: str, position: int) -> int | None:
         """None unless a header is the next thing there, but for markup."""
         found = text.find(self.traits.header, position) if self.traits.header else -1
-        if found < 0 or _holds_words(text[position:found]):
+        if found < 0 or holds_words(text[position:found]):
             return None
         return found + len(shared_start(self.traits.prompt, text[found:]))
 
@@ -108,14 +127,14 @@ class Turns:
         history = self.form.chat([*self.messages[: index - 1], marked])
         stand_in = self.form.message(Said("assistant", ANSWER))
         renders = self._render(history, True), *(self._render([*history, end]) for end in (self.chat[index], stand_in))
-        served, answered, header = (render.rpartition(AGAIN)[2] for render in renders)
+        served, answered, header = (render.partition(AGAIN)[2].replace(AGAIN, "") for render in renders)
         if not (all(AGAIN in render for render in renders) and prompt.endswith(served) and text.endswith(answered)):
             raise RecordError("template_error", "the template's layout does not show where this answer starts.")
         agreed = len(shared_start(served, answered))
         if agreed == len(served):
             return prompt + answered[agreed:], len(prompt), ""
         start = max(agreed, len(shared_start(header.rpartition(ANSWER)[0], answered)))
-        if TAG_OR_WORD.findall(served)[-1:] == TAG_OR_WORD.findall(answered[:start])[-1:]:
+        if served.rstrip().endswith(tuple(TAG_OR_WORD.findall(answered[:start])[-1:])):  # Both end with the header.
             return prompt + answered[start:], len(prompt), ""
         context = prompt.removesuffix(served)
         return context + answered, len(context) + start, served[agreed:]
@@ -131,9 +150,5 @@ class Turns:
         own, there = self.stops.pattern.sub("", turn.target).strip(), row.text[turn.start : stop.start()].strip()
         said = self.messages[turn.message]
         has_its_pieces = not said.thought and said.text.strip() in there
-        is_same = own == there or (own.endswith(there) and has_its_pieces and not _holds_words(own.removesuffix(there)))
+        is_same = own == there or (own.endswith(there) and has_its_pieces and not holds_words(own.removesuffix(there)))
         return Turn(turn.message, row.text, [(turn.start, stop.end())]) if is_same else None
-
-
-def _holds_words(text: str) -> bool:
-    return any(piece[0] not in "<[" for piece in TAG_OR_WORD.findall(text))

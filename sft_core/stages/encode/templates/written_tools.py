@@ -12,10 +12,10 @@ from typing import Any
 
 from sft_core.data.records import Message, Tools
 from sft_core.errors import RecordError
+from sft_core.stages.encode.templates.checks import has_all_words
 
-_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
-_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
-_DEFINITIONS = re.compile(r"(?<=<tools>)\s*[^\s<].*?(?=</tools>)", re.DOTALL)
+_SPACE = re.compile(r"(?:\s|\\n)*+")
+_SPACE_REVERSED = re.compile(r"(?:\s|n\\)*+")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -26,7 +26,7 @@ def from_hermes(messages: list[Message], tools: Tools) -> tuple[list[Message], T
         follows_call = bool(converted) and (converted[-1].calls_tools or converted[-1].role == "tool")
         if message.role == "assistant":
             converted.append(_with_calls(message))
-        elif (message.role == "tool" or follows_call) and (results := _blocks(_RESULT, message.content)):
+        elif (message.role == "tool" or follows_call) and (results := _blocks("tool_response", message.content)):
             converted += [Message("tool", result.strip("\n"), False, message.extra) for result in results]
         else:
             converted.append(message)
@@ -52,7 +52,7 @@ def _with_calls(message: Message) -> Message:
     start = message.content.find("<tool_call>", message.content.rfind("</think>") + 1)
     if start < 0 or message.calls_tools:
         return message
-    calls = [_literal(block) for block in _blocks(_CALL, message.content[start:])]
+    calls = [_literal(block) for block in _blocks("tool_call", message.content[start:])]
     if not calls or not all(map(_is_call, calls)):
         return message
     extra = (message.extra or {}) | {"tool_calls": [_call(call["name"], _arguments(call)) for call in calls]}
@@ -62,27 +62,34 @@ def _with_calls(message: Message) -> Message:
 def _with_tools_once(messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
     """A system prompt that lists the tools stands in for the template's list. If it only names them, it gets them."""
     system = messages[0].content if messages[0].role == "system" else ""
-    listed = _DEFINITIONS.search(system)
-    if not (tools and listed and all(tool["function"]["name"] in listed[0] for tool in tools)):
+    start, end = _tool_list(system)
+    listed = system[start:end]
+    if not (tools and listed and has_all_words(listed, [tool["function"]["name"] for tool in tools])):
         return messages, tools
-    if "{" not in listed[0]:
+    if "{" not in listed:
         definitions = json.dumps(tools, ensure_ascii=False)
-        messages[0] = replace(messages[0], content=system[: listed.start()] + definitions + system[listed.end() :])
+        messages[0] = replace(messages[0], content=system[:start] + definitions + system[end:])
     return messages, None
 
 
-def _blocks(pattern: re.Pattern[str], text: str) -> list[str]:
+def _tool_list(system: str) -> tuple[int, int]:
+    """Where the first <tools> block that holds text starts and ends. Hermes' prompt also mentions an empty one."""
+    opening = re.search(r"<tools>\s*+[^<]", system)
+    end = system.find("</tools>", opening.end()) if opening else -1
+    return (opening.start() + len("<tools>"), end) if opening and end >= 0 else (0, 0)
+
+
+def _blocks(tag: str, text: str) -> list[str]:
     """What the blocks hold, if the text is nothing but blocks."""
-    blocks, position = [], 0
-    while match := pattern.match(text, position):
-        blocks.append(match[1])
-        position = match.end()
-    return blocks if position == len(text) else []
+    *pieces, rest = text.split(f"</{tag}>")
+    blocks = [piece.partition(f"<{tag}>") for piece in pieces]
+    is_all_blocks = not rest.strip() and all(opener and not before.strip() for before, opener, _ in blocks)
+    return [inside for _, _, inside in blocks] if is_all_blocks else []
 
 
 def _literal(text: str) -> Any:
     """JSON, or the repr of it. Some files have a backslash and an n where a line should break."""
-    text = re.sub(r"\A(\s|\\n)+|(\s|\\n)+\Z", "", text)
+    text = _SPACE_REVERSED.sub("", _SPACE.sub("", text, 1)[::-1], 1)[::-1]
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):

@@ -8,6 +8,7 @@ class, TokenizersBackend or PreTrainedTokenizerFast, loads the file whole.
 import json
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +139,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     from transformers import AutoTokenizer, TokenizersBackend
 
     core, path = tokenizer.backend_tokenizer, folder / "tokenizer_config.json"
+    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False, mistral_format=False)
     core.no_truncation()
     core.no_padding()
     tokenizer.save_pretrained(folder)
@@ -153,12 +155,20 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     if named := {role: token for role, token in roles if role not in tokenizer.SPECIAL_TOKENS_ATTRIBUTES}:
         config["extra_special_tokens"] = named
     _write_json(path, config)
-    if (folder / "config.json").exists():
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-        if type(loaded) is not TokenizersBackend:
-            # Beside some types of model, such as qwen2, AutoTokenizer picks a class whatever the config names. Here
-            # this key only makes that class load tokenizer.json whole. It lets no code run: only a caller can.
-            _write_json(path, config | {"trust_remote_code": True})
+    if (folder / "config.json").exists() and type(load()) is not TokenizersBackend:
+        # Beside some types of model, such as qwen2, AutoTokenizer picks a class whatever the config names. Here this
+        # key only makes that class load tokenizer.json whole. It lets no code run: only a caller can allow that.
+        _write_json(path, config | {"trust_remote_code": True})
+        if lost := _stripping_tokens(tokenizer) - _stripping_tokens(load()):
+            raise SftError(
+                f"Beside this type of model, transformers ignores that {', '.join(sorted(lost))} takes the white space "
+                "around it, so the model would be served other ids. Turn lstrip and rstrip off in the tokenizer.json, "
+                "and run `sft prepare` again."
+            )
+
+
+def _stripping_tokens(tokenizer: Any) -> set[str]:
+    return {token.content for token in tokenizer.added_tokens_decoder.values() if token.lstrip or token.rstrip}
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

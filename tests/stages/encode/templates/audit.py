@@ -169,6 +169,8 @@ class Audit:
             if None in turns:
                 yield f"a target holds no answer: {[self.decode(ids[start:end]) for start, end in spans]}"
                 return
+            if tail := self.decode(ids[spans[-1][1] :]).strip():
+                yield f"the row goes on after its last target, with {tail!r}"
             shown = shown_in(messages, self.decode(ids))
             for number, ((start, end), turn) in enumerate(zip(spans, turns, strict=True)):
                 trained += words(self.decode(ids[start:end]))
@@ -220,12 +222,14 @@ class Audit:
         yield f"{words(messages[-1])} does not follow its prompt, but {before[-120:]!r}"
 
     def _row(self, text, messages, tools, losses):
-        """A stop may be added. Where the chat and its served prompt disagree, the prompt holds."""
+        """A stop may be added, and what follows it cut. Where the chat and its prompt disagree, the prompt holds."""
         bodies = {text.removesuffix(self.decode([stop])).rstrip() for stop in self.stops} | {text.rstrip()}
 
         def is_the_chat(form):
             whole, prompt = self.whole(messages, tools, form), self.served(messages[:-1], tools, form)
             if whole and whole.rstrip() in bodies:
+                return True
+            if whole.startswith(text) and not words(whole.removeprefix(text)):
                 return True
             answers = [body.removeprefix(prompt) for body in bodies if prompt and body.startswith(prompt)]
             return not whole.startswith(prompt) and any(map(whole.rstrip().endswith, answers))

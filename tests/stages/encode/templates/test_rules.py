@@ -1,12 +1,13 @@
 """Ways in which a template can break the three rules, each in a small template of its own."""
 
 import json
+import re
 
 import pytest
 from tokenizers import AddedToken
 
 from tests.stages.encode.templates.audit import tokenizer_for
-from tests.stages.encode.templates.audit_chats import CHATS, TOOLS, ask, exchange, say, think
+from tests.stages.encode.templates.audit_chats import CHATS, TOOLS, ask, exchange, say, system, think
 from tests.support import chat, sft, tokenizer_path, trl_template
 
 PROMPT = "{{ '<|bot|>' if add_generation_prompt }}"
@@ -79,17 +80,76 @@ def test_no_header_is_trained_where_the_template_prompts_only_after_a_user(under
     assert under(source, CHATS["two answers"]).trained == [["Say1x.<|end|>", "Say2x.<|end|>"]]
 
 
+@pytest.mark.parametrize("header", ["<|{{ role }}|>", "<|turn|>{{ role }}:\n"])
+@pytest.mark.parametrize(
+    "closing",
+    [
+        "{{ '<|end|>\n' if not loop.last or add_generation_prompt }}",
+        "{{ '<|end|>' if not loop.last }}",
+        "{{ '<|end|>\n--- next ---\n' if not loop.last or m.role == 'user' }}",
+    ],
+)
+def test_no_header_is_trained_where_a_turn_is_closed_only_when_another_follows(under, header, closing):
+    loop = "{% for m in messages %}{% set role = m.role %}" + header + "{{ m.content }}" + closing + "{% endfor %}"
+    prompt = "{% if add_generation_prompt and messages[-1].role == 'user' %}{% set role = 'assistant' %}"
+    record = {"messages": [ask(1), say(1), say(2), system(), say(3)]}
+    built = under(loop + prompt + header + "{% endif %}", record, eos="<|end|>")
+    assert [text for row in built.trained for text in row] == [f"Say{n}x.<|end|>" for n in (1, 2, 3)]
+
+
 def test_a_header_that_strips_the_space_after_it_is_not_trained(under):
     built = under(turns(), chat("a", " hello"), added=[AddedToken("<|bot|>", rstrip=True, special=True)])
     assert built.trained == [["hello<|end|>"]]
 
 
 CALL = "{{ c.function.name }} {{ c.function.arguments | tojson }}"
+CALLED = [ask(1), *exchange(1), say(1)]
 
 
 def test_a_target_ends_at_its_first_stop(under):
     built = under(calling(CALL, end="<|end|>waiting<|result|>"), CHATS["a call at the end"])
     assert built.trained == [['tide_table {"place": "Arg1x"}<|end|>']]
+
+
+FOOTERS = {
+    "a system message": "<|turn|><|system|>Now act, or answer.<|end|>",
+    "an open message": "<|turn|><|system|>Now act, or answer.",
+    "bare text": "Now act, or answer.",
+    "only beside tools": "{% if tools %}<|turn|><|system|>Now call {{ tools[0].function.name }}.<|end|>{% endif %}",
+    "the question again": "<|turn|><|system|>Now see to {{ messages[0].content }}<|end|>",
+    "a count": "<|turn|><|system|>{{ messages | length }} turns by now.<|end|>",
+    "never when served": "{{ '<|turn|><|system|>Now it is over.<|end|>' if not add_generation_prompt }}",
+}
+
+
+def with_footer(footer, after_call=""):
+    source = calling(CALL, end=after_call).replace(PROMPT, footer + PROMPT)
+    return "{{ tools | tojson if tools }}" + re.sub(r"<\|(bot|user)", r"<|turn|>\g<0>", source)
+
+
+@pytest.mark.parametrize("after_call", ["", "<|end|>"])
+@pytest.mark.parametrize("footer", FOOTERS)
+def test_a_row_ends_at_its_last_stop_and_no_footer_is_trained(under, footer, after_call):
+    source, record = with_footer(FOOTERS[footer], after_call), {"messages": CALLED, "tools": TOOLS}
+    built = under(source, record, eos="<|end|>")
+    targets = [text for row in built.trained for text in row]
+    assert (targets, built.losses) == (['tide_table {"place": "Arg1x"}<|end|>', "Say1x.<|end|>"], [])
+    assert all(row["labels"][-1] == built.tokenizer.eos_token_id for row in built.rows)
+    served = built.tokenizer.apply_chat_template(CALLED[:-1], TOOLS, add_generation_prompt=True, tokenize=False)
+    assert built.texts[-1] == served + targets[-1]
+
+
+@pytest.mark.parametrize("name", ["a call at the end", "tools that are not called", "plain"])
+def test_a_footer_does_not_count_towards_the_limit(under, name):
+    source = with_footer(FOOTERS["a system message"])
+    (row,) = under(source, CHATS[name], eos="<|end|>").rows
+    length = max(index for index, label in enumerate(row["labels"], 1) if label >= 0)
+    assert under(source, CHATS[name], eos="<|end|>", max_length=length).rows[0]["input_ids"] == row["input_ids"]
+
+
+def test_only_white_space_may_follow_the_last_stop(under):
+    assert under(turns("{{ m.content }}<|end|>{{ '\n' }}"), chat("a", "b")).texts[0].endswith("b<|end|>\n")
+    assert under(trl_template("phi3").read_text(), chat("a", "b")).texts[0].endswith("b<|end|>")
 
 
 def test_calls_that_the_template_writes_as_a_turn_each_are_all_trained(under):
@@ -148,6 +208,23 @@ def test_reasoning_is_dropped_and_listed_where_the_served_prompt_closes_it(build
     built = build([{"messages": [ask(1), answer]}], **options)
     assert (built.trained, built.losses) == ([["Say1x.<|im_end|>"]], [(1, "reasoning_dropped")])
     assert "enable_thinking: true" in built.rejects[0]["detail"]
+
+
+@pytest.mark.parametrize("block", ["<think></think>", "<think>\n\n</think>\n\n", "[THINK][/THINK]"])
+@pytest.mark.parametrize("is_served", [False, True])
+def test_reasoning_is_dropped_and_listed_where_the_template_always_writes_an_empty_block(under, block, is_served):
+    source = turns(block + "{{ m.content }}<|end|>", PROMPT.replace("<|bot|>", "<|bot|>" + block * is_served))
+    built = under(source, CHATS["reasoning"], CHATS["inline reasoning"], chat("a", "<think></think>b"))
+    assert [text.partition("<|bot|>")[2] for text in built.texts] == [
+        f"{block}{answer}<|end|>" for answer in ("Say1x.", "Say1x.", "b")
+    ]
+    assert built.losses == [(1, "reasoning_dropped"), (2, "reasoning_dropped")]
+
+
+def test_earlier_reasoning_is_not_trained_after_an_empty_block_with_everything(under):
+    record = {"messages": [ask(1), say(1, **think(1)), ask(2), say(2)]}
+    built = under(turns("<think></think>{{ m.content }}<|end|>"), record, train_on="everything")
+    assert ("Think1x" in built.texts[0], built.losses) == (False, [(1, "reasoning_dropped")])
 
 
 def test_reasoning_follows_a_prompt_that_opens_the_think_block(build):
