@@ -11,9 +11,13 @@ from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import validate
 from sft_core.config.training import Attention, Batching, Precision, Schedule, Sharding, Training
 from sft_core.errors import SftError, require_extra
-from sft_core.loader.dataset import open_dataset
+from sft_core.loader.dataset import in_use, open_dataset
+from sft_core.store.outputs import claim
 from sft_core.store.storage import Store
 from sft_core.train import launch
+from sft_core.train.out_folder import check_out
+
+_EVALUATION_FILE, _EVALUATION_START = "eval.json", b'{\n  "dataset_version": "'
 
 
 def _option(name: str, help: str = "", *flags: str, metavar: str | None = None) -> Any:
@@ -73,6 +77,7 @@ def train(
         raise SftError(f"{recipe}: train is a mapping of settings. Start it with the fields model and out.")
     settings = validate(Training, section | given, str(recipe or "Bad settings"))
     launch.check_installed()
+    check_out(settings)
     from sft_core.report import terminal, training
 
     if dry_run:
@@ -118,11 +123,15 @@ def evaluate(
     out: Annotated[
         str | None, Option(metavar="URL", help="A folder for eval.json, which has every generation and its reference.")
     ] = None,
+    force: Annotated[bool, Option("--force", help="Overwrite an eval.json that this command did not write.")] = False,
     json: Json = False,
 ) -> None:
     """Score a model on the validation split: its loss, and how its greedy answers compare with the references."""
     require_extra("train", "torch", "accelerate", "sacrebleu")
-    open_dataset(url, version)
+    dataset = open_dataset(url, version)
+    store = Store(out) if out else None
+    if store and not force:
+        claim(store, [_EVALUATION_FILE], signature=_EVALUATION_START)
     import transformers
 
     from sft_core.cli.bars import showing_progress
@@ -131,12 +140,11 @@ def evaluate(
     from sft_core.train.model import PretrainedModel
 
     transformers.logging.disable_progress_bar()
-    store = Store(out) if out else None
-    with showing_progress(terminal.make_console(stderr=True), "eval"):
+    with showing_progress(terminal.make_console(stderr=True), "eval"), in_use(dataset):
         base = PretrainedModel(model, revision, trust_remote_code)
-        result = Evaluator(url, version, base, precision, batch_size)(generations)
+        result = Evaluator(url, dataset.version, base, precision, batch_size)(generations)
     if store:
-        store.write("eval.json", result.model_dump_json(indent=2).encode())
+        store.write(_EVALUATION_FILE, result.model_dump_json(indent=2).encode())
     if json:
         print(result.model_dump_json(indent=2))
     else:

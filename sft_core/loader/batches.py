@@ -11,7 +11,7 @@ import torch
 from sft_core.config.training import Batching
 from sft_core.data.rows import Int64, ids_of, labels_of
 from sft_core.loader.cache import BlockCache
-from sft_core.loader.collate import Batch, Collator, packed, padded
+from sft_core.loader.collate import Batch, Collator, packed, padded, with_zero_loss
 from sft_core.loader.order import Sequential, Shuffled
 from sft_core.store.manifest import Shard
 from sft_core.store.storage import Store
@@ -56,14 +56,21 @@ class Batches(torch.utils.data.Dataset[Batch]):
     def __len__(self) -> int:
         return self._order(0, None).steps
 
+    @property
+    def item_count(self) -> int:
+        """The rows, or the packed sequences, of an epoch."""
+        return int(self._block_items().sum())
+
     def __getitem__(self, position: tuple[int, int]) -> Batch:
         cache, wanted = self._rows(*position)
         tokens, lengths = cache.read(wanted)
         ids, labels = ids_of(tokens), labels_of(tokens)
-        # A rank with nothing left in the last validation step gets one row of padding, so that all take equal steps.
         if self.ordering.batching == "packing":
-            return packed(self.collator, ids, labels, lengths, [len(inside) for _, inside in wanted] or [0])
-        return padded(self.collator, ids, labels, lengths if wanted else np.zeros(1, np.int32))
+            batch = packed(self.collator, ids, labels, lengths, [len(inside) for _, inside in wanted] or [0])
+        else:
+            batch = padded(self.collator, ids, labels, lengths if wanted else np.zeros(1, np.int32))
+        # A rank with nothing left in the last step gets one row of padding, so that all take equal steps.
+        return batch if wanted else with_zero_loss(batch)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_local": None}
@@ -72,13 +79,6 @@ class Batches(torch.utils.data.Dataset[Batch]):
         """For each sequence of a batch, where its rows came from."""
         cache, wanted = self._rows(epoch, step)
         return [cache.origins(block, rows) for block, rows in wanted]
-
-    def rows_left_out(self, epoch: int) -> int:
-        order = self._order(epoch, None)
-        assert isinstance(order, Shuffled)
-        if self.ordering.batching != "packing":
-            return len(order.left_out())
-        return sum(len(rows) for _, rows in self._opened().cache.rows_of(order.left_out(), packed=True))
 
     def close(self) -> None:
         if self._local and self._local.pid == os.getpid():
@@ -104,13 +104,17 @@ class Batches(torch.utils.data.Dataset[Batch]):
         return local.cache, wanted
 
     def _order(self, epoch: int, cache: BlockCache | None) -> Shuffled | Sequential:
-        ordering, blocks = self.ordering, [(shard.source, block) for shard in self.shards for block in shard.blocks]
-        counts = np.array([b.packs if ordering.batching == "packing" else b.rows for _, b in blocks], np.int64)
+        ordering, counts = self.ordering, self._block_items()
         if ordering.split == "val":
             return Sequential(counts, ordering.global_batch_size)
         bucket_by = cache.lengths if cache and ordering.batching == "bucketing" else None
         key = ordering.version, ordering.seed, epoch
-        return Shuffled(counts, [source for source, _ in blocks], ordering.global_batch_size, key, bucket_by)
+        sources = [shard.source for shard in self.shards for _ in shard.blocks]
+        return Shuffled(counts, sources, ordering.global_batch_size, key, bucket_by)
+
+    def _block_items(self) -> Int64:
+        blocks = [block for shard in self.shards for block in shard.blocks]
+        return np.array([b.packs if self.ordering.batching == "packing" else b.rows for b in blocks], np.int64)
 
 
 def _keep_freed_pages() -> None:

@@ -60,7 +60,8 @@ def padded(style: Collator, ids: Int32, labels: Int32, lengths: NDArray[Any]) ->
 def packed(style: Collator, ids: Int32, labels: Int32, lengths: Int32, rows_per_sequence: Sequence[int]) -> Batch:
     """Positions restart at each row, and the padding counts as further rows.
 
-    transformers finds the rows from that, but only with no attention mask and with `use_cache=False`.
+    transformers finds the rows from that, but only with no attention mask and no cache. So the batch turns the cache
+    off, with a tensor, which can be moved to a device like the rest.
     """
     offsets = offsets_of(lengths)
     labels[offsets[:-1]] = IGNORED  # Or the last token of one row would learn to predict the first of the next.
@@ -75,7 +76,13 @@ def packed(style: Collator, ids: Int32, labels: Int32, lengths: Int32, rows_per_
         "input_ids": _place(ids, real, style.pad_token_id),
         "labels": _place(labels, real, IGNORED),
         "position_ids": torch.from_numpy(positions),
+        "use_cache": torch.tensor(False),
     }
+
+
+def with_zero_loss(batch: Batch) -> Batch:
+    """For a batch with no trained token. A model's mean loss, and its experts' balance, would each be 0 / 0."""
+    return batch | {"num_items_in_batch": torch.tensor(1), "output_router_logits": torch.tensor(False)}
 
 
 def _width(style: Collator, lengths: NDArray[Any]) -> int:

@@ -2,12 +2,14 @@
 
 import os
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from sft_core.config.training import Batching
 from sft_core.data.hashing import sha256
 from sft_core.errors import DamagedError, SftError, require_extra
+from sft_core.store.lease import reading
 from sft_core.store.manifest import File, Manifest, Shard, read_manifest
 from sft_core.store.storage import Store
 
@@ -99,6 +101,11 @@ class Dataset:
         )
         options = {"num_workers": num_workers, "pin_memory": pin_memory}
         return Loader(batches, multiprocessing_context=multiprocessing_context, **options)
+
+
+def in_use(dataset: Dataset) -> AbstractContextManager[None]:
+    """Keeps `sft gc` off the dataset's version."""
+    return reading(dataset._store, dataset.version)
 
 
 def shards_of(manifest: Manifest, split: str) -> list[Shard]:

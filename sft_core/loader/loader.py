@@ -83,6 +83,12 @@ class Loader(torch.utils.data.DataLoader[Batch]):
         return self._batches.origins(epoch, step)
 
 
+def drop_last_step(loader: Loader) -> Loader:
+    """End each epoch one step early, for a run whose epochs have all been that long."""
+    loader._steps.count -= 1
+    return loader
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str] = _ORDERING) -> list[str]:
     return [
         f"{name} was {before.get(name)!r} and is now {now[name]!r}" for name in names if before.get(name) != now[name]

@@ -1,7 +1,7 @@
 """The order of an epoch: a pure function of the blocks, the key and the global batch G, never of ranks or workers.
 
 1. Blocks are ordered by a keyed hash, with each source's spread evenly, and their items laid end to end.
-2. That sequence is cut into gcd(G, 8) equal lanes. What is left over, fewer than G items, is dropped.
+2. That sequence is cut into gcd(G, 8) equal lanes. What is left over, fewer than G items, is a last, smaller step.
 3. Each lane is shuffled inside windows of about 32 blocks.
 4. A step takes G / lanes items from each lane. A rank takes a contiguous slice, so it reads only its lanes' blocks.
 
@@ -38,14 +38,19 @@ class Shuffled:
         self._starts = offsets_of(counts[self._blocks])  # [blocks + 1]
         self._lanes = math.gcd(batch, LANES)
         self._share = batch // self._lanes
-        self.steps = int(self._starts[-1]) // batch
-        windows = max(1, min(self.steps, round(len(counts) / self._lanes / WINDOW_BLOCKS)))
-        self._window_steps = [number * self.steps // windows for number in range(windows + 1)]
+        self._batch, total = batch, int(self._starts[-1])
+        self.steps, self._full_steps = -(-total // batch), total // batch
+        self._left_over = self._full_steps * batch, total
+        windows = max(1, min(self._full_steps, round(len(counts) / self._lanes / WINDOW_BLOCKS)))
+        self._window_steps = [number * self._full_steps // windows for number in range(windows + 1)]
         self._window = lru_cache(2 * self._lanes)(self._shuffle_window)
         self._run = lru_cache(self._lanes)(self._sort_run)
 
     def items(self, step: int, first: int, last: int) -> Int64:
-        """Places `first` to `last` of a step's global batch, as [last - first, 2]."""
+        """Places `first` to `last` of a step's global batch, as [n, 2]. In the last, smaller step n may be 0."""
+        if step == self._full_steps:
+            items = self._between(*self._left_over)
+            return items[_even_share(len(items), self._batch, first, last)]
         window = bisect_right(self._window_steps, step) - 1
         offset = step - self._window_steps[window]
         lanes = self._lanes_of(first, last)
@@ -56,12 +61,10 @@ class Shuffled:
         skipped = lanes[0] * self._share
         return np.concatenate(found)[first - skipped : last - skipped]
 
-    def left_out(self) -> Int64:
-        """[n, 2]: the items that no step takes."""
-        return self._between(self.steps * self._share * self._lanes, int(self._starts[-1]))
-
     def upcoming(self, step: int, first: int, last: int) -> list[tuple[int, int]]:
         """The stretches that hold this step and, from halfway through its window, the next. For `blocks_of`."""
+        if step == self._full_steps:
+            return [self._left_over]
         window = bisect_right(self._window_steps, step) - 1
         late = 2 * step >= sum(self._window_steps[window : window + 2]) and window + 2 < len(self._window_steps)
         return [
@@ -75,7 +78,7 @@ class Shuffled:
         return range(first // self._share, (last - 1) // self._share + 1)
 
     def _stretch(self, lane: int, window: int) -> tuple[int, int]:
-        before, steps = lane * self.steps, self._window_steps
+        before, steps = lane * self._full_steps, self._window_steps
         return (before + steps[window]) * self._share, (before + steps[window + 1]) * self._share
 
     def _places(self, start: int, end: int) -> tuple[int, int]:
@@ -88,11 +91,9 @@ class Shuffled:
 
     def _between(self, start: int, end: int) -> Int64:
         """[end - start, 2]"""
-        if start == end:
-            return np.zeros((0, 2), np.int64)
         first, last = self._places(start, end)
         blocks = self._blocks[first:last]
-        # Blocks are shuffled inside too, or a small dataset would drop the same rows in every epoch.
+        # Blocks are shuffled inside too, or a small dataset would end every epoch on the same rows.
         inside = [permutation(int(self._counts[block]), self._key, "block", block) for block in blocks.tolist()]
         items = np.column_stack([np.repeat(blocks, self._counts[blocks]), np.concatenate(inside)])
         return items[start - self._starts[first] : end - self._starts[first]]
@@ -114,7 +115,7 @@ class Sequential:
 
     def items(self, step: int, first: int, last: int) -> Int64:
         size = min(self._batch, int(self._starts[-1]) - step * self._batch)
-        places = step * self._batch + np.arange(-(-first * size // self._batch), -(-last * size // self._batch))
+        places = step * self._batch + _even_share(size, self._batch, first, last)
         blocks = np.searchsorted(self._starts, places, "right") - 1
         return np.column_stack([blocks, places - self._starts[blocks]])
 
@@ -124,6 +125,11 @@ class Sequential:
 
     def blocks_of(self, stretch: tuple[int, int]) -> list[int]:
         return list(range(*stretch))
+
+
+def _even_share(size: int, batch: int, first: int, last: int) -> Int64:
+    """Which of a step's `size` items fall to places `first` to `last` of the global batch. Place 0 always gets one."""
+    return np.arange(-(-first * size // batch), -(-last * size // batch))
 
 
 def _spread(sources: Sequence[str], key: object) -> Int64:

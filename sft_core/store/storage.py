@@ -70,6 +70,14 @@ class Store:
     def download(self, name: str, file: Path) -> None:
         remote.attempt(self.url(name), lambda filesystem, path: filesystem.get_file(path, str(file)))
 
+    def move(self, name: str, to: str) -> None:
+        """Replace the file `to` at once."""
+        if remote.is_local(self.root):
+            self._replace(to, lambda temporary: shutil.move(self.url(name), temporary))
+        else:
+            remote.attempt(self.url(to), lambda s3, path: s3.cp_file(self.url(name), path))
+        self.remove([name])
+
     def list(self, folder: str) -> dict[str, Entry]:
         """Every file below a folder, by its name from the root."""
 

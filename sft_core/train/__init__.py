@@ -1,4 +1,4 @@
-"""Fine-tuning. `launch`, `record` and `trainers` import without torch; the rest needs the `train` extra."""
+"""Fine-tuning. `launch`, `out_folder`, `record` and `trainers` import without torch, and the rest needs it."""
 
 import logging
 

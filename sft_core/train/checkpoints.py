@@ -17,10 +17,10 @@ from sft_core.errors import SftError, check_format, first_line
 from sft_core.store.sealed import seal, unseal
 from sft_core.store.storage import Store
 from sft_core.train import tensor_files
+from sft_core.train.out_folder import CHECKPOINT_FOLDER, checkpoint_steps
 from sft_core.train.ranks import Ranks
 
 CHECKPOINT_FORMAT = 2
-_FOLDER = r"checkpoints/step-(\d+)/"
 Parameters = dict[str, torch.nn.Parameter]
 
 
@@ -40,13 +40,8 @@ def _folder(step: int) -> str:
     return f"checkpoints/step-{step:08d}"
 
 
-def _steps(store: Store) -> list[int]:
-    matches = (re.fullmatch(_FOLDER + r"checkpoint\.json", name) for name in store.list("checkpoints"))
-    return sorted(int(match[1]) for match in matches if match)
-
-
 def find_latest(store: Store) -> Checkpoint | None:
-    steps = _steps(store)
+    steps = checkpoint_steps(store)
     if not steps:
         return None
     name = f"{_folder(steps[-1])}/checkpoint.json"
@@ -71,8 +66,9 @@ def save(
     index = tensor_files.save(store, folder, tensors, ranks.index)
     if ranks.is_first:
         store.write(f"{folder}/checkpoint.json", seal(checkpoint.model_copy(update={"tensors": index}).model_dump()))
-        kept = _steps(store)[-keep:]
-        old = [name for name in store.list("checkpoints") if (m := re.match(_FOLDER, name)) and int(m[1]) not in kept]
+        kept = checkpoint_steps(store)[-keep:]
+        matches = (re.match(CHECKPOINT_FOLDER, name) for name in store.list("checkpoints"))
+        old = [match.string for match in matches if match and int(match[1]) not in kept]
         store.remove(sorted(old, key=lambda name: not name.endswith("checkpoint.json")))
 
 

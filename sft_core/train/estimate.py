@@ -35,8 +35,7 @@ def estimate(url: str, version: str | None, settings: Training) -> Estimate:
     ]
     parts = max(moments, key=lambda moment: sum(moment.values()))
     parts["program"] = _CUDA_BYTES if plan.ranks.device.type == "cuda" else psutil.Process().memory_info().rss
-    counts = plan.manifest.splits["train"]
-    epochs = plan.steps / len(plan.train) * (1 - plan.rows_left_out() / counts.rows)
+    counts, epochs = plan.manifest.splits["train"], plan.epochs
     return Estimate(
         dataset_version=plan.manifest.version,
         steps=plan.steps,

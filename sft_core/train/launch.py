@@ -20,10 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+import psutil
 
 from sft_core import errors, progress
 from sft_core.config.training import Training
 from sft_core.data.results import TrainResult
+from sft_core.store.lease import reading
 
 _SECONDS_TO_SAVE = 600
 
@@ -45,7 +47,9 @@ def train(url: str, version: str | None, settings: Training) -> TrainResult:
     transformers.logging.disable_progress_bar()
     try:
         with joining_ranks() as ranks:
-            return Run(Plan(url, version, settings, ranks))()
+            plan = Plan(url, version, settings, ranks)
+            with reading(plan.data, plan.manifest.version) if ranks.is_first else contextlib.nullcontext():
+                return Run(plan)()
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
             raise errors.SftError(f"Training ran out of memory. {_ways_to_save_memory(settings)}") from None
@@ -98,7 +102,7 @@ def _under_torchrun(url: str, version: str | None, settings: Training) -> TrainR
             log.open("wb") as output,
             # The ranks end when this pipe closes, so none outlives a parent that was killed.
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as process,
-            on_sigterm(process.terminate),
+            on_sigterm(lambda: _ask_ranks_to_stop(process)),
         ):
             outcomes = list(_follow(events, process))
         for kind, value in outcomes:
@@ -111,6 +115,14 @@ def _under_torchrun(url: str, version: str | None, settings: Training) -> TrainR
             killed = "A training process was killed. Run this again to resume, unless it ran out of memory."
             raise errors.TransientError(f"{killed} {_ways_to_save_memory(settings)}")
         raise errors.TransientError(f"A training process died. Run this again to resume. Their output ends:\n{tail}")
+
+
+def _ask_ranks_to_stop(torchrun: "subprocess.Popen[bytes]") -> None:
+    """Not through torchrun, which in torch 2.11 kills them 30 s later, whether or not they have saved."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        launcher = psutil.Process(torchrun.pid)
+        for process in launcher.children() or [launcher]:
+            process.terminate()
 
 
 def _follow(events: Path, process: "subprocess.Popen[bytes]") -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,8 @@ from sft_core.loader.collate import Batch
 from sft_core.train import checkpoints, outputs, saving
 from sft_core.train.launch import on_sigterm
 from sft_core.train.network import Network
-from sft_core.train.passes import real_tokens, trained_tokens
+from sft_core.train.out_folder import check_out
+from sft_core.train.passes import real_tokens, sequences, trained_tokens
 from sft_core.train.plan import Plan
 from sft_core.train.record import write_record
 from sft_core.train.sharding import whole
@@ -51,6 +52,7 @@ class Run:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if self._ranks.is_first:
                 saving.write_settings_files(self.network.tunable, plan, folder)
+                check_out(self._settings, also=saving.files_in(folder))  # A model may bring files of any name.
                 outputs.write_metrics(plan.out, self._metrics)  # An `out` that cannot be written fails now.
                 for name in self._settings.report_to:
                     stack.enter_context(tracking(name, plan.out, self._settings.model_dump()))
@@ -115,12 +117,10 @@ class Run:
         return {"loss": total / count, "learning_rate": rate, "grad_norm": norm}, tokens
 
     def _not_finite(self, batch: Batch, what: str) -> SftError:
-        loader = self._plan.train
-        origins = loader.origins(*divmod(self._step, len(loader)))
-        bad = []
-        for number, found in enumerate(origins):  # One at a time, since a NaN spreads to all rows of a pass.
-            sequence = {name: values[number : number + 1] for name, values in batch.items()}
-            bad += [] if math.isfinite(self.network.score(sequence)) else found
+        origins = self._plan.train.origins(*self._plan.position(self._step))
+        # One at a time, since a NaN spreads to all rows of a pass. Sharded ranks must all score equally often.
+        losses = [self.network.score(sequences(batch, n, n + 1)) for n in range(self._ranks.max(len(origins)))]
+        bad = [row for found, loss in zip(origins, losses, strict=False) if not math.isfinite(loss) for row in found]
         everyone = self._ranks.gather((bad, [origin for found in origins for origin in found]))
         rows = [row for bad, _ in everyone for row in bad] or [row for _, read in everyone for row in read]
         return SftError(
@@ -175,8 +175,6 @@ class Run:
             out=plan.out.root,
         )
         self.optimizer.state.clear()
-        if is_first:
-            outputs.remove_model(plan.out)
         saving.write_weights(self.network.tunable, plan, folder)
         if is_first:
             write_record(result, self._settings)

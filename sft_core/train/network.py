@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +28,8 @@ class Network:
         self.tunable = Tunable(load.model if load else _load_whole(plan), plan)
         model = self.tunable.model
         if settings.gradient_checkpointing:
-            model.activation_checkpointing_enable()
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 5.17 lacks its newer name.
+                model.gradient_checkpointing_enable()
         self._scorer = Scorer(model, plan.bf16)
         self._called: torch.nn.Module = self._scorer
         if load:
@@ -41,7 +43,8 @@ class Network:
     def choose_shortcuts(self) -> Iterator[str]:
         """Try them on the start of the first batch, and tell of those that this model cannot take."""
         settings, ranks = self._plan.settings, self._ranks
-        ids = self._plan.first_row()[: probes.SAMPLE_TOKENS].to(ranks.device)
+        # The first rank's, since the others may have no row.
+        ids = ranks.gather(self._plan.first_row()[: probes.SAMPLE_TOKENS].clone())[0].to(ranks.device)
         self._scorer.eval()
         self._scorer.is_lean = not ranks.max(not probes.lean_loss_is_exact(self._scorer, ids))
         is_apart = not ranks.max(not probes.keeps_rows_apart(self._scorer, ids))

@@ -37,7 +37,7 @@ def cut(batch: Batch, size: int, tokens: int | None) -> Iterator[Batch]:
     """A pass is from at most `size` sequences. With `tokens`, it is one row, or rows that fit that many together."""
     width = batch["labels"].shape[1]
     for first in range(0, len(batch["labels"]), size):
-        piece = {name: values[first : first + size] for name, values in batch.items()}
+        piece = sequences(batch, first, first + size)
         rows = _rows(piece)
         if tokens:
             for group in pack(np.array([len(row) for row in rows], np.int32), tokens):
@@ -45,6 +45,11 @@ def cut(batch: Batch, size: int, tokens: int | None) -> Iterator[Batch]:
         elif rows:
             used = max(int(row[-1]) % width for row in rows) + 1
             yield {name: values[:, :used].contiguous() for name, values in piece.items()}
+
+
+def sequences(batch: Batch, start: int, end: int) -> Batch:
+    """Some sequences of a batch, without its settings for the model, such as `use_cache`."""
+    return {name: values[start:end] for name, values in batch.items() if values.ndim}
 
 
 def empty_pass() -> Batch:

@@ -17,6 +17,7 @@ from sft_core.store.manifest import Manifest, list_versions, read_manifest
 from sft_core.store.storage import Store
 from sft_core.train import checkpoints, vocabulary
 from sft_core.train.model import PretrainedModel, uses_bf16
+from sft_core.train.out_folder import check_out
 from sft_core.train.ranks import Ranks
 
 _FIXED = (
@@ -29,6 +30,7 @@ _FIXED = (
 class Plan:
     def __init__(self, url: str, version: str | None, settings: Training, ranks: Ranks) -> None:
         self.settings, self.ranks, self.out, self.data = settings, ranks, Store(settings.out), Store(url)
+        check_out(settings)
         self.checkpoint = checkpoints.find_latest(self.out)
         # A newer version may have been published since the run began.
         started_on = self.checkpoint.loader["version"] if self.checkpoint else None
@@ -41,7 +43,8 @@ class Plan:
         size = min(settings.batch_size, self.global_batch // ranks.count)
         self.val = validation_loaders(self.data, self.manifest, batch_size=size, **self._loader_options())
         epochs = settings.epochs or (math.inf if settings.max_steps else 1)
-        self.steps = int(min(epochs * len(self.train), settings.max_steps or math.inf))
+        self._dropped_steps = self._count_dropped_steps()
+        self.steps = int(min(epochs * len(self.train) - self._dropped_steps, settings.max_steps or math.inf))
         if self.checkpoint:
             self._check_resumable(self.checkpoint, version)
             self.train.load_state_dict(self.checkpoint.loader)
@@ -69,19 +72,23 @@ class Plan:
         named = self.tokenizer.convert_tokens_to_ids(self.manifest.recipe.get("control_tokens", []))
         return sorted({*template, *named, *self.new_tokens})
 
-    def rows_left_out(self) -> int:
+    @property
+    def epochs(self) -> float:
+        """How many times the run reads the training rows."""
         with self._batches() as batches:
-            return batches.rows_left_out(epoch=0)
+            whole, steps = divmod(self.steps + self._dropped_steps, len(batches))
+            return whole + steps * self.global_batch / batches.item_count
+
+    def position(self, step: int) -> tuple[int, int]:
+        """The loader's epoch and step for a step that is still to come."""
+        return divmod(step + self._dropped_steps, len(self.train))
 
     def first_row(self) -> torch.Tensor:
-        """[tokens] of the first sequence of the run, with any padding."""
+        """[tokens] of this rank's first sequence, with any padding."""
         with self._batches() as batches:
             return batches[0, 0]["input_ids"][0, : self.manifest.longest_row]
 
     def notes(self) -> Iterator[str]:
-        if left_out := self.rows_left_out():
-            rows = self.manifest.splits["train"].rows
-            yield f"An epoch leaves out {left_out:,} of {rows:,} rows, which do not fill a batch."
         if not vocabulary.has_own_tokenizer(self.base):
             yield f"{self.base.name} has no tokenizer, so only its size is checked."
 
@@ -108,12 +115,15 @@ class Plan:
         loader = dataset.loader("train", size, num_workers=self.settings.loader_workers, **self._loader_options())
         loader.worker_init_fn = _ignore_sigterm
         if not len(loader):
-            unit = " packed sequences" if self.settings.batching == "packing" else ""
-            raise SftError(
-                f"The {self.manifest.splits['train'].rows} training rows do not fill one batch of "
-                f"{self.global_batch}{unit}. Use a smaller batch, or more data."
-            )
+            raise SftError(f"{self.data.root} has no training rows. Run `sft prepare` with a source that is trained.")
         return loader
+
+    def _count_dropped_steps(self) -> int:
+        """Earlier releases dropped an epoch's last, smaller step. Epochs that ended in that way are done."""
+        if self.checkpoint is None or differences(self.checkpoint.loader, self.train.state_dict()):
+            return 0
+        place = self.checkpoint.loader
+        return int(place["epoch"] * len(self.train) + place["step"] - self.checkpoint.step)
 
     def _check_resumable(self, checkpoint: checkpoints.Checkpoint, version: str | None) -> None:
         defaults = {name: field.default for name, field in Training.model_fields.items()}

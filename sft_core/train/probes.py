@@ -48,6 +48,22 @@ def keeps_rows_apart(scorer: Scorer, ids: torch.Tensor) -> bool:
     return not leaks and _close(together.tokens, alone.tokens, scorer.bf16)
 
 
+@torch.no_grad()
+def packed_rows_leak(model: torch.nn.Module, batch_size: int, device: torch.device, is_rounded: bool) -> bool:
+    """Whether a row's logits change with the row before it. It takes no gradient, so any wrapper may hold the model.
+
+    Flash attention finds the rows only in a batch of one sequence, so the size of the batch matters.
+    """
+    row = torch.arange(4, device=device).repeat(min(batch_size, 2), 1)
+    was_training, inputs = model.training, {"position_ids": row.repeat(1, 2), "use_cache": False}
+    model.eval()
+    first, second = (model(input_ids=torch.cat([row + shift, row + 40], 1), **inputs).logits for shift in (50, 60))
+    model.train(was_training)
+    before, after = (first - second).float().abs().chunk(2, dim=1)
+    is_rounded = is_rounded or next(model.parameters()).dtype != torch.float32
+    return bool(after.mean() > before.mean() * (0.05 if is_rounded else 1e-4))
+
+
 def _agree(first: Losses, second: Losses, bf16: bool) -> bool:
     """Token by token, and in what the model adds to their sum."""
     added = [(losses.total - losses.tokens.sum()) / len(losses.tokens) for losses in (first, second)]

@@ -12,16 +12,14 @@ from safetensors import safe_open
 from transformers import GenerationConfig
 
 from sft_core.errors import SftError, first_line
-from sft_core.store.storage import Store
-from sft_core.train import outputs
 from sft_core.train.model import blocks
+from sft_core.train.out_folder import INDEX, WEIGHTS, ModelWriter
 from sft_core.train.plan import Plan
 from sft_core.train.sharding import replace_tensor, whole
 from sft_core.train.tunable import Tunable
 
 FILE_BYTES = {"none": 50 * 10**9, "fsdp": 10**9}
 """By sharding: the weights of one file are in the first rank's memory together."""
-_WEIGHTS = "model.safetensors"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -73,25 +71,32 @@ def write_weights(tunable: Tunable, plan: Plan, folder: Path) -> None:
         tunable = _without_quantization(trained, plan)
     files = _plan_files(tunable, FILE_BYTES[plan.settings.sharding])
     index: dict[str, str] = {}
+    writer = ModelWriter(plan.out)
     for number, groups in enumerate(files, 1):
         weights: dict[str, torch.Tensor] = {}
         for modules in groups:
             taken = _take(tunable, modules)
             weights |= taken if is_first else {}
         if is_first:
-            name = _WEIGHTS if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-            index |= dict.fromkeys(_upload_weights(tunable.model, weights, plan.out, name), name)
+            name = WEIGHTS if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+            index |= dict.fromkeys(_upload_weights(tunable.model, weights, writer, name), name)
     if len(files) > 1:
-        (folder / f"{_WEIGHTS}.index.json").write_bytes(orjson.dumps({"metadata": {}, "weight_map": index}))
+        (folder / INDEX).write_bytes(orjson.dumps({"metadata": {}, "weight_map": index}))
     if is_first:
-        outputs.upload_folder(plan.out, folder)
+        for name in files_in(folder):
+            writer.add(name, folder / name)
+        writer.commit()
 
 
-def _upload_weights(model: Any, weights: dict[str, torch.Tensor], out: Store, name: str) -> list[str]:
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _upload_weights(model: Any, weights: dict[str, torch.Tensor], writer: ModelWriter, name: str) -> list[str]:
     """Gives the names of the tensors in the file."""
     with tempfile.TemporaryDirectory() as scratch:
         path = _save_weights(model, weights, Path(scratch))
-        out.upload(name, path)
+        writer.add(name, path)
         with safe_open(path, "pt") as file:
             return list(file.keys())
 
@@ -146,4 +151,4 @@ def _save_weights(model: Any, weights: dict[str, torch.Tensor], folder: Path) ->
     generation, model.generation_config = model.generation_config, GenerationConfig()
     model.save_pretrained(folder, state_dict=weights, max_shard_size=2**62)
     model.generation_config = generation
-    return folder / _WEIGHTS
+    return folder / WEIGHTS

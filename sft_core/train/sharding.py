@@ -4,7 +4,6 @@ peft must change a model before `fully_shard` does, and transformers reads a ran
 already sharded. So it loads one, whose weights then move, a block at a time, into a second that peft has changed.
 """
 
-import re
 from typing import Any
 
 import torch
@@ -33,9 +32,7 @@ class ShardedLoad:
     def __init__(self, base: PretrainedModel, dtype: torch.dtype, ranks: Ranks) -> None:
         self.model, self._ranks = base.skeleton(dtype), ranks
         self._blocks = blocks(self.model)
-        names = {module: re.sub(r"\.\d+$", ".*", name) for name, module in self.model.named_modules()}
-        plan = {names[block]: "free_full_weight" for block in self._blocks}
-        loaded = base.load(dtype, distributed_config=DistributedConfig(fsdp_size=ranks.count, fsdp_plan=plan))
+        loaded = base.load(dtype, distributed_config=DistributedConfig(fsdp_size=ranks.count))
         self.model.generation_config = loaded.generation_config
         for name, buffer in loaded.named_buffers(remove_duplicate=False):
             replace_tensor(self.model, name, buffer)

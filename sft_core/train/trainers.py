@@ -1,21 +1,28 @@
 """Our loader in `transformers.Trainer` and the trainers that are built on it."""
 
+import contextlib
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from sft_core import progress
 from sft_core.errors import SftError
-from sft_core.loader.dataset import Dataset
+from sft_core.loader.dataset import Dataset, in_use
 
 _ORDER_FILE = "loader-order.json"
 
 
 def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
     """A subclass of `trainer` that trains on `dataset`. The options are those of `Dataset.loader`."""
-    from sft_core.loader.loader import differences
+    from sft_core.loader.loader import differences, drop_last_step
+    from sft_core.train.probes import packed_rows_leak
 
     class WithLoader(trainer):  # type: ignore[misc]
+        _drops_last_step, _needs_probe = False, options.get("batching") == "packing"
+
         def __init__(self, *arguments: Any, **named: Any) -> None:
             if any(base.__module__.startswith("trl.") for base in trainer.__mro__):
                 import datasets
@@ -26,7 +33,7 @@ def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
 
         def get_train_dataloader(self) -> Any:
             settings = self.args
-            return dataset.loader(
+            loader = dataset.loader(
                 **{
                     "batch_size": settings.per_device_train_batch_size,
                     "seed": settings.seed if settings.data_seed is None else settings.data_seed,
@@ -34,20 +41,54 @@ def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
                 }
                 | options
             )
+            return drop_last_step(loader) if self._drops_last_step else loader
 
         def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **named: Any) -> Any:
-            """With a cache, packed rows would see each other."""
+            if self._needs_probe:
+                size = options.get("batch_size", self.args.per_device_train_batch_size)
+                if packed_rows_leak(model, size, self.args.device, is_rounded=self.args.bf16 or self.args.fp16):
+                    raise SftError('This model lets packed rows see each other. Use batching="bucketing".')
+                self._needs_probe = False
+            # DataParallel cannot split the tensor that a packed batch has for this.
             return super().training_step(model, inputs | {"use_cache": False}, *arguments, **named)
 
         def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
             """Trainer resumes by counting batches, which is exact only in the same order."""
-            order, path = self.get_train_dataloader().state_dict(), Path(self.args.output_dir, _ORDER_FILE)
+            self._drops_last_step = False
+            loader, path = self.get_train_dataloader(), Path(self.args.output_dir, _ORDER_FILE)
             if resume_from_checkpoint and path.exists():
-                if changed := "; ".join(differences(orjson.loads(path.read_bytes()), order)):
+                if changed := "; ".join(differences(orjson.loads(path.read_bytes()), loader.state_dict())):
                     raise SftError(f"The checkpoint is from another order of batches: {changed}. Restore that.")
             elif self.args.should_save:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(orjson.dumps(order))
-            return super().train(resume_from_checkpoint, *arguments, **named)
+                path.write_bytes(orjson.dumps(loader.state_dict()))
+            self._drops_last_step = _had_shorter_epochs(resume_from_checkpoint, self.args, len(loader))
+            with contextlib.ExitStack() as stack:
+                if self.is_world_process_zero():
+                    with progress.listening(_log):
+                        stack.enter_context(in_use(dataset))
+                return super().train(resume_from_checkpoint, *arguments, **named)
 
     return WithLoader
+
+
+def _had_shorter_epochs(checkpoint: Any, settings: Any, batches: int) -> bool:
+    """Whether a checkpoint's epochs lacked the last, smaller step, as those of earlier releases did.
+
+    Trainer divides its step by one length for all epochs, so such a run goes on with the length that it had.
+    """
+    from transformers.trainer_utils import get_last_checkpoint
+
+    folder = get_last_checkpoint(settings.output_dir) if checkpoint is True else checkpoint
+    if not folder or not (path := Path(folder, "trainer_state.json")).is_file():
+        return False
+    state = orjson.loads(path.read_bytes())
+    epochs, part = divmod(state["epoch"], 1)
+    accumulation = settings.gradient_accumulation_steps
+    steps, shorter = math.ceil(batches / accumulation), math.ceil((batches - 1) / accumulation)
+    steps_if_shorter = epochs * shorter + round(part * (batches - 1)) // accumulation
+    return bool(epochs and shorter < steps and state["global_step"] == steps_if_shorter)
+
+
+def _log(event: progress.Event) -> None:
+    logging.getLogger("sft_core").warning("%s", event.message)

@@ -25,6 +25,10 @@ def sequences(batch):
     ]
 
 
+def is_trained(sequence):
+    return max(sequence[1], default=-100) >= 0
+
+
 def rows_of(batch):
     if "attention_mask" in batch:
         return [ids for ids, _ in sequences(batch) if ids]
@@ -42,7 +46,7 @@ def global_batches(url, world, batching, state=None, steps=None, **options):
         if state:
             loader.load_state_dict(state)
         ranks.append([sequences(batch) for batch in islice(loader, steps)])
-    return [[sequence for share in step for sequence in share] for step in zip(*ranks, strict=True)]
+    return [[each for share in step for each in share if is_trained(each)] for step in zip(*ranks, strict=True)]
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
@@ -68,15 +72,13 @@ def test_a_state_from_any_step_resumes_at_another_world_size(built, batching, mo
 
 @pytest.mark.parametrize("batching", BATCHINGS)
 @pytest.mark.parametrize("world", [1, 3])
-def test_no_row_repeats_and_validation_sees_each_once(built, batching, world):
+def test_training_and_validation_see_each_row_once(built, batching, world):
     for split, stored in (("train", built.train), ("val", built.val)):
         loaders = [open_dataset(built.url).loader(split, 2, batching, rank=r, world_size=world) for r in range(world)]
         ranks = [list(loader) for loader in loaders]
         assert {len(batches) for batches in ranks} == {len(loaders[0])}
         seen = [tuple(row) for batches in ranks for batch in batches for row in rows_of(batch)]
-        assert len(set(seen)) == len(seen)
-        assert set(seen) <= {tuple(row["input_ids"]) for row in stored}
-        assert len(stored) - len(seen) < (1 if split == "val" else 2 * world * (8 if batching == "packing" else 1))
+        assert sorted(seen) == sorted(tuple(row["input_ids"]) for row in stored)
 
 
 def test_ten_rows_on_two_ranks_with_two_workers_and_five_batches_on_two_ranks(build, tmp_path):
@@ -136,7 +138,7 @@ def test_packed_logits_equal_unpacked_ones(built, model, side):
     starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:]
     assert len(starts) > 3
     assert batch["position_ids"].max() < built.manifest.longest_row
-    together = network(**batch, use_cache=False).logits.flatten(0, 1).tensor_split(starts)
+    together = network(**batch).logits.flatten(0, 1).tensor_split(starts)
     for ids, logits in zip(batch["input_ids"].flatten().tensor_split(starts), together, strict=True):
         torch.testing.assert_close(logits, network(ids[None]).logits[0], atol=1e-4, rtol=1e-4)
 
@@ -153,7 +155,7 @@ def test_the_samsum_contract_holds(build, tmp_path):
     val = {"path": shared("data/summary_samsum_validation.jsonl"), "split": "val"}
     dataset = open_dataset(build(sources=[train, val], tokenizer="sentencepiece", template="llama2", read=False).url)
     tokenizer, loaders = dataset.tokenizer(), (dataset.loader("train", 8), dataset.loader("val", 1))
-    assert list(map(len, loaders)) == [1841, 818]
+    assert list(map(len, loaders)) == [1842, 818]
     closing = tokenizer.encode("a [/INST] ")[-5:]
     for batch in (batch for loader in loaders for batch in loader):
         assert batch.keys() == {"input_ids", "labels", "attention_mask"}

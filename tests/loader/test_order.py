@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,15 +15,16 @@ def whole_epoch(order, batch):
 
 
 @given(counts=counts, size=st.integers(1, 6), world=st.integers(1, 8), bucketing=st.booleans())
-def test_an_epoch_repeats_nothing_drops_less_than_a_batch_and_ranks_slice_it(counts, size, world, bucketing):
+def test_an_epoch_holds_every_item_once_and_ranks_slice_it(counts, size, world, bucketing):
     batch, sources = size * world, [str(n % 3) for n in range(len(counts))]
     order = Shuffled(counts, sources, batch, "key", (lambda items: items.sum(1) % 7) if bucketing else None)
     items = whole_epoch(order, batch)
-    assert len(set(items)) == len(items) > counts.sum() - batch
-    assert all(index < counts[block] for block, index in items)
-    for step in range(order.steps)[::17]:
+    assert sorted(items) == [(block, index) for block, count in enumerate(counts) for index in range(count)]
+    assert order.steps == math.ceil(counts.sum() / batch)
+    for step in range(order.steps)[::-17]:
         slices = [order.items(step, rank * size, (rank + 1) * size) for rank in range(world)]
         assert np.array_equal(np.concatenate(slices), order.items(step, 0, batch))
+        assert max(map(len, slices)) - min(map(len, slices)) <= 1 <= len(slices[0]) <= size
         assert set(slices[0][:, 0]) <= {
             b for stretch in order.upcoming(step, 0, size) for b in order.blocks_of(stretch)
         }

@@ -18,10 +18,10 @@ from tests.support import ROOT
 PROCESSES = min(2, torch.cuda.device_count() or 2)
 
 
-def run_on_ranks(url, runs, folder):
+def run_on_ranks(urls, runs, folder):
     """Gives, for each run and rank, the bytes of its weights and optimizer state."""
     path = folder / "runs.json"
-    path.write_text(json.dumps([url, [settings.model_dump() for settings in runs]]))
+    path.write_text(json.dumps([urls, [settings.model_dump() for settings in runs]]))
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={PROCESSES}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "tests.train.on_ranks", path]
     with running(command, folder / "ranks.log", {"GLOO_SOCKET_IFNAME": "lo"}, ROOT) as process:
@@ -38,11 +38,11 @@ class MeasuredRun(Run):
 
 
 def main(path):
-    url, runs = json.loads(path.read_text())
+    urls, runs = json.loads(path.read_text())
     saving.FILE_BYTES["fsdp"] = 60_000
     sizes = []
     with joining_ranks() as ranks:
-        for settings in runs:
+        for url, settings in zip(urls, runs, strict=True):
             print(settings, flush=True)
             run = MeasuredRun(Plan(url, None, Training(**settings), ranks))
             run()

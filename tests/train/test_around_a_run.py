@@ -19,6 +19,7 @@ from sft_core.train import tensor_files, trackers
 from sft_core.train.estimate import estimate
 from sft_core.train.evaluation import Evaluator
 from sft_core.train.model import PretrainedModel
+from sft_core.train.network import Network
 from sft_core.train.ranks import find_device
 from tests.servers import serving
 from tests.support import BYTES, chat, chats, curve, messages_of, sft, write_jsonl
@@ -100,15 +101,35 @@ def test_a_dry_run_counts_the_tokens_and_divides_the_state(small, settings, fami
     assert state == [16 * size, 8 * size]
 
 
-@pytest.mark.parametrize("batching", ["padding", "bucketing", "packing"])
-def test_a_run_says_how_many_rows_it_leaves_out(small, tune, batching):
-    loader = open_dataset(small.url).loader("train", 13, batching)
-    seen = sum(len(rows) for step in range(len(loader)) for rows in loader.origins(0, step))
-    with messages_of() as messages:
-        tune(batching=batching, batch_size=13, max_steps=1)
-    left_out = len(small.train) - seen
-    expected = [f"An epoch leaves out {left_out} of {len(small.train)} rows, which do not fill a batch."]
-    assert [line for line in messages if "leaves out" in line] == (expected if left_out else [])
+@pytest.mark.parametrize(("batching", "size"), [("padding", 8), ("bucketing", 13), ("packing", 5), ("padding", 999)])
+def test_an_epoch_trains_every_token_once_as_the_dry_run_says(small, settings, tune, monkeypatch, batching, size):
+    learn, counts = Network.learn, []
+
+    def count(network, batch, weight):
+        counts.append(int((batch["labels"] >= 0).sum()))
+        return learn(network, batch, weight)
+
+    monkeypatch.setattr(Network, "learn", count)
+    values = {"batching": batching, "batch_size": size, "max_steps": None}
+    expected = estimate(small.url, None, settings(**values))
+    assert tune(**values).steps == expected.steps
+    stored = sum(label >= 0 for row in small.train for label in row["labels"])
+    assert sum(counts) == expected.trained_tokens == stored
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gemma3", "falcon_h1", "qwen3_5", "bamba"])
+def test_a_trainer_on_packed_rows_gets_their_loss_alone_or_stops(small, family, tmp_path, name):
+    dataset, model = open_dataset(small.url), load_as_saved(family(name))
+    model.config.output_router_logits = False
+    sizes = {"max_steps": 1, "per_device_train_batch_size": 999}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True, **sizes)
+    trainer = with_loader(transformers.Trainer, dataset, batching="packing")(model, arguments)
+    if name in ("falcon_h1", "qwen3_5", "bamba"):
+        with pytest.raises(SftError, match="see each other"):
+            trainer.train()
+    else:
+        expected = loss_of(model, small.train)
+        assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
 
 
 def test_trackers_get_the_curve_also_across_a_resume(tune, tmp_path, monkeypatch):
@@ -162,21 +183,21 @@ def test_other_trainers_resume_on_the_exact_next_batch(small, family, tmp_path, 
                 seen.append(inputs["input_ids"].tolist())
                 return super().compute_loss(model, inputs, *arguments, **named)
 
-        sizes = {"max_steps": 8, "save_steps": 4, "per_device_train_batch_size": 16}
+        sizes = {"max_steps": 9, "save_steps": 5, "per_device_train_batch_size": 16}
         arguments = config(tmp_path, use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, **sizes)
         trainer = Watched(model=load_as_saved(family("llama")), args=arguments, processing_class=small.tokenizer)
         trainer.train(resume_from_checkpoint=resume)
         return trainer.model.state_dict()
 
-    unbroken, resumed = run(), run(str(tmp_path / "checkpoint-4"))
+    unbroken, resumed = run(), run(str(tmp_path / "checkpoint-5"))
     loader = dataset.loader("train", 16, seed=42)
-    assert 4 % len(loader) > 0 < 4 // len(loader), "it must resume in the middle of a later epoch"
-    expected = [batch["input_ids"].tolist() for _ in range(3) for batch in loader][:8]
-    assert seen == expected + expected[4:]
+    assert 5 % len(loader) > 0 < 5 // len(loader), "it must resume in the middle of a later epoch"
+    expected = [batch["input_ids"].tolist() for _ in range(3) for batch in loader][:9]
+    assert seen == expected + expected[5:]
     torch.testing.assert_close(unbroken, resumed)
     if way != "plain":
         with pytest.raises(SftError, match="seed was 42 and is now 1"):
-            run(str(tmp_path / "checkpoint-4"), seed=1)
+            run(str(tmp_path / "checkpoint-5"), seed=1)
 
 
 def test_a_rank_reads_only_its_share_of_a_checkpoint(tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def test_the_loss_and_gradients_are_the_models_own(name, family, small, settings
     assert ("loss of its own" in notes, "keep rows apart" in notes) == (name == "bamba", name in RECURRENT)
     batch, device = next(iter(plan.train)), plan.ranks.device
     original = load_as_saved(family(name)).to(device).train()
-    expected = original(**{key: values.to(device) for key, values in batch.items()}, use_cache=False).loss
+    expected = original(**{key: values.to(device) for key, values in batch.items()}).loss
     expected.backward()
     count = trained_tokens(batch)
     assert network.learn(batch, 1 / count) / count == pytest.approx(expected.item(), rel=1e-5)

@@ -159,7 +159,6 @@ def test_a_model_that_does_not_suit_the_dataset_is_refused_before_the_first_step
             "batching": "packing",
         },
         "Cannot load the model": {"model": tmp_path},
-        "do not fill one batch": {"batch_size": 999},
     }
     for message, settings in cases.items():
         with pytest.raises(SftError, match=message):
