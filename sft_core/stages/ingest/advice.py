@@ -24,7 +24,7 @@ _THOUGHTS = {"cot", "reasoning", "thinking", "thought", "thoughts", "rationale",
 _NOT_ANSWERS = {"rejected", "non", "wrong", "incorrect", "negative", "bad", "distractor", "worse", "losing"}
 _VERDICTS = {"score", "rating", "reward", "rank", "quality", "correct", "correctness", "helpfulness", "safe", "votes"}
 _OPTION = re.compile(r"(?i)((option|choice)[ _]?)?[a-e]|(option|choice)[ _]?\d")
-_TRANSCRIPT = re.compile(r"(?i)(^|\n)\W*(assistant|gpt|bot):")
+_TRANSCRIPT = re.compile(r"(?im)^[^\w\n]*(assistant|gpt|bot):")
 _DEEPEST, _WIDEST = 4, 12
 
 

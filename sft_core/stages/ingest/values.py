@@ -191,7 +191,8 @@ def parse_cell(text: str) -> Any:
             raise error from None
 
 
-_STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
+_STRING = r"""'(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?"""
+"""One that is never closed is taken too. Or each escaped quote in it would start another search to its end."""
 _NUMPY_SYNTAX = re.compile(rf"""(?P<item>{_STRING}|[]}})])(?P<gap>\s+(?=['"[{{a]))?|\barray(?=\()|,\s*dtype=[^)]*""")
 
 
