@@ -11,26 +11,31 @@ import pyarrow.parquet as pq
 
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.mapper import Mapper
+from sft_core.stages.ingest.row_sizes import longest_entry, row_sizes
 from sft_core.stages.ingest.unused import may_be_content
-from sft_core.stages.ingest.values import Item, Unread, as_parsed, parse_exactly
+from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item, Unread, as_parsed, parse_exactly, too_large
 
 _BATCH_ROWS = 256
 _SAMPLE_BYTES = 16 << 20
 """An unused column gives its example from a row group in which it is smaller than this."""
+_LARGE_CHUNK_BYTES = 8 << 20
 Convert = Callable[[Any], Any]
 
 
 def read_parquet(file: IO[bytes], start: int, end: float, mapper: Mapper) -> Iterator[Item]:
     """The row groups that begin between two byte offsets."""
-    parquet, rows_before = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 0
-    columns = None
+    open_file = partial(pq.ParquetFile, file, buffer_size=1 << 20, pre_buffer=False)
+    parquet, rows_before, columns = open_file(), 0, None
+    open_again = partial(open_file, metadata=parquet.metadata)
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
         if group.num_rows and start <= group.column(0).data_page_offset < end:
             if columns is None:
                 columns = _Columns(parquet.schema_arrow, mapper)
                 columns.sample(partial(_first_values, parquet, index))
-            batches = parquet.iter_batches(_BATCH_ROWS, [index], columns.used, use_threads=False)
+            packed = [path for path in _large_chunks(group, columns.used) if _has_long_entry(open_again, index, path)]
+            reader = open_again(read_dictionary=packed) if packed else parquet
+            batches = reader.iter_batches(_BATCH_ROWS, [index], columns.used, use_threads=False)
             yield from columns.items(batches, rows_before)
         rows_before += group.num_rows
 
@@ -45,6 +50,21 @@ def read_arrow(file: IO[bytes], mapper: Mapper) -> Iterator[Item]:
             columns.sample(batch.slice(0, _BATCH_ROWS).column)
         yield from columns.items([batch.select(columns.used)], rows_before)
         rows_before += batch.num_rows
+
+
+def _large_chunks(group: pq.RowGroupMetaData, names: list[str]) -> Iterator[str]:
+    """The paths of the texts in these columns that have a dictionary, and room for a huge value."""
+    prefixes = tuple(f"{name}." for name in names)
+    for chunk in map(group.column, range(group.num_columns)):
+        is_text = chunk.physical_type == "BYTE_ARRAY" and f"{chunk.path_in_schema}.".startswith(prefixes)
+        if is_text and chunk.has_dictionary_page and chunk.total_uncompressed_size > _LARGE_CHUNK_BYTES:
+            yield chunk.path_in_schema
+
+
+def _has_long_entry(open_again: Callable[..., pq.ParquetFile], index: int, path: str) -> bool:
+    """Whether a batch that repeats one value of the dictionary could fill the memory. One row brings all of it."""
+    batch = next(open_again(read_dictionary=[path]).iter_batches(1, [index], [path], use_threads=False))
+    return longest_entry(batch.to_struct_array()) * _BATCH_ROWS > MAX_RECORD_BYTES
 
 
 def _first_values(parquet: pq.ParquetFile, index: int, name: str) -> pa.Array:
@@ -68,18 +88,26 @@ class _Columns:
     def sample(self, first_values: Callable[[str], pa.Array]) -> None:
         for name in self._names:
             if name not in self.used:
-                values = self._values(name, first_values(name))
+                column = first_values(name)
+                sizes = row_sizes([column], len(column))
+                if len(column) and sizes[0] > _SAMPLE_BYTES:
+                    self._unread[name] = Unread(f"(not read: {sizes[0] / 1e6:,.0f} MB in one row)")
+                    continue
+                values = self._values(name, column[: int((sizes.cumsum() <= _SAMPLE_BYTES).sum())])
                 self._unread[name] = Unread(max(values, key=lambda v: (may_be_content(v), v is not None), default=None))
 
     def items(self, batches: Iterable[pa.RecordBatch], number: int) -> Iterator[Item]:
         blank = dict.fromkeys(self._names) | self._unread
         for batch in batches:
-            size = batch.nbytes // max(1, batch.num_rows)
-            for first in range(0, batch.num_rows, _BATCH_ROWS):
-                part = batch.slice(first, _BATCH_ROWS)
-                for row in zip(*(self._values(name, part.column(name)) for name in self.used), strict=True):
-                    number += 1
-                    yield number, blank | dict(zip(self.used, row, strict=True)), size
+            sizes = row_sizes(batch.columns, batch.num_rows).tolist()
+            for first, end in _slices(sizes):
+                if sizes[first] > MAX_RECORD_BYTES:
+                    yield number + first + 1, too_large(), 0
+                    continue
+                rows = zip(*(self._values(name, batch.column(name)[first:end]) for name in self.used), strict=True)
+                for place, row in enumerate(rows, first):
+                    yield number + place + 1, blank | dict(zip(self.used, row, strict=True)), sizes[place]
+            number += batch.num_rows
 
     def _values(self, name: str, column: pa.Array) -> list[Any]:
         try:
@@ -90,6 +118,18 @@ class _Columns:
             values = column.cast(_with_times(column.type, lambda _: pa.string())).to_pylist(maps_as_pydicts="lossy")
         convert = self._converters[name]
         return [None if value is None else convert(value) for value in values]
+
+
+def _slices(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    """The rows to unpack together. Each slice is within the limit on a record, or is one row."""
+    first = total = 0
+    for row, size in enumerate(sizes):
+        if row > first and (total + size > MAX_RECORD_BYTES or row - first == _BATCH_ROWS):
+            yield first, row
+            first, total = row, 0
+        total += size
+    if sizes:
+        yield first, len(sizes)
 
 
 def _features(schema: pa.Schema) -> dict[str, Any]:
