@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 _ONE_EACH = "\u3040-\u309f\u3400-\u9fff\uac00-\ud7a3\u0e00-\u0e7f"
 _WORD = re.compile(rf"[{_ONE_EACH}?!:(]|\d+|[\u30a0-\u30ff]+|[^\W\d_{_ONE_EACH}\u30a0-\u30ff]+")
 _MARKS = re.compile("[\u0300-\u036f\u0900-\u0903\u093a-\u094f]")
-_STEM, _MOST_WORDS = 5, 200
+_STEM, _MOST_WORDS, _MOST_CHARACTERS = 5, 200, 4000
 _SMOOTHING = 2
 _ROUNDS, _SMALLEST_CHANCE = 4, 0.01
 _PASSAGE, _FEWEST_PASSAGES = 32, 2
@@ -24,6 +24,7 @@ _PASSAGE, _FEWEST_PASSAGES = 32, 2
 @lru_cache(8192)  # Learning reads each line of its sample several times.
 def words_of(line: str) -> tuple[str, ...]:
     """The first letters of each, without accents, so that inflected forms and most names meet. Each counts once."""
+    line = line[:_MOST_CHARACTERS]  # Normalizing takes quadratic time in a run of accents.
     if not line.isascii():
         line = unicodedata.normalize("NFC", _MARKS.sub("", unicodedata.normalize("NFKD", line)))
     return tuple(dict.fromkeys([word[:_STEM] for word in _WORD.findall(line.casefold())]))[:_MOST_WORDS]

@@ -1,5 +1,6 @@
 """The checks that look for a pattern in a text."""
 
+import os
 import re
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import re2
 from sft_core.data import secrets
 from sft_core.data.records import Record
 
-_AROUND = 40
+_AROUND, _MASKED_AROUND = 40, 5000
 _TAGS = "p|br|div|span|a|b|i|u|em|strong|li|ul|ol|h[1-6]|td|tr|th|table|font|img|blockquote|sup|sub"
 _ENTITIES = r"nbsp|amp|quot|lt|gt|[lr][sd]quo|[mn]dash|hellip|eacute|#\d{2,5}|#x[0-9A-Fa-f]{2,4}"
 _HTML = rf"</(?:{_TAGS})>|<br ?/?>|&(?:{_ENTITIES});"
@@ -39,7 +40,7 @@ HINTS = {
     "mojibake": _MOJIBAKE,
     "html": _HTML,
     "refusal": _REFUSAL,
-    "secret": f"{secrets.PREFIXES}|{secrets.KEY_HEADER}",
+    "secret": "|".join([secrets.PREFIXES, secrets.JWT, secrets.AWS_SECRET, secrets.KEY_HEADER]),
 }
 """For RE2. Each matches every text in which its check can find anything."""
 
@@ -83,13 +84,14 @@ def _refusal(text: str) -> re.Match[str] | None:
     for match in re.finditer(_REFUSAL, text, re.ASCII):
         if match[0].startswith(("As a", "as a", "作为")):
             return match
-        is_own_voice = text[: match.start()].count('"') % 2 == 0 and not _LETTER.match(text)
-        if match.start() < _OPENS_WITHIN and is_own_voice:
-            return match
+        if match.start() < _OPENS_WITHIN and text.count('"', 0, match.start()) % 2 == 0 and not _LETTER.match(text):
+            return match  # It is in the assistant's own voice.
     return None
 
 
 def _excerpt(text: str, match: re.Match[str]) -> str:
     """Secrets are masked before the text is cut, which could hide one from the mask."""
-    before, rest = secrets.masked(text[: match.start()][-5000:]), secrets.masked(text[match.start() :][:5000])
-    return " ".join((before[-_AROUND:] + rest[: 2 * _AROUND]).split())
+    first, start = max(0, match.start() - _MASKED_AROUND), match.start()
+    before, around = (secrets.masked(text[first:end]) for end in (start, start + _MASKED_AROUND))
+    place = len(os.path.commonprefix([before, around]))
+    return " ".join(around[max(0, place - _AROUND) : place + 2 * _AROUND].split())

@@ -17,7 +17,7 @@ from sft_core.stages.ingest.values import EXACT, MAX_RECORD_BYTES, Item, plain_n
 FILLER = re.compile(r"(?:\s+|(?://|```)[^\n]*\n)*+")
 """What can stand between records: space, a comment, or the code fence of a pasted snippet."""
 _BETWEEN = re.compile(r"(?:[\s,]+|(?://|```)[^\n]*(?:\n|\Z))*+")
-_BRACKET_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|[][{}"]')
+_BRACKET_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+(?P<closed>")?|[][{}]')
 _READ_CHARACTERS = 1 << 20
 _OPENERS = ("system", "developer", "user")
 
@@ -203,7 +203,7 @@ def _end_of_value(text: str, start: int) -> int | None:
         return None
     depth = 0
     for match in _BRACKET_OR_STRING.finditer(text, start):
-        if match[0] == '"':
+        if match[0][0] == '"' and not match["closed"]:
             return None
         depth += (match[0] in "[{") - (match[0] in "]}")
         if depth == 0:
