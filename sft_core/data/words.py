@@ -1,6 +1,7 @@
 """The words of many records, as flat arrays of hashes. Comparing these, no result depends on the tokenizer.
 
-A word is a run of letters and digits in lower case, or one Chinese or Japanese character.
+A word is a run of letters and digits in lower case, or one Chinese or Japanese character. The lowest bit of its hash
+says whether it starts with a digit.
 """
 
 import json
@@ -19,11 +20,15 @@ from sft_core.data.records import Record
 from sft_core.data.rows import Int64, offsets_of
 
 Hashes = NDArray[np.uint32]
-ASKED, ANSWER = 1, 2
-"""The bits of a turn's kind. A plain text has both, and a tool's result has neither."""
+ASKED, ANSWER, CALL, RESULT, SYSTEM = 1, 2, 4, 8, 16
+"""The bits of a turn's kind. A plain text is asked and an answer. Reasoning and calls are answers of their own."""
+DIALOGUE = ASKED | ANSWER | RESULT
 _BASE = 0x01000193
 _GRAM_BASE = np.uint64(0x9E3779B97F4A7C15)
 _PLANES_WITH_CASE = 0x20000
+_SYMBOL, _OPERATOR = 1, 2
+"""A symbol always counts. An operator is also punctuation or Markdown, and counts only before a number."""
+_CONTEXT_KINDS = {"user": ASKED, "system": SYSTEM}
 _ONE_WORD_EACH = [(0x3005, 0x3008), (0x3040, 0x3100), (0x3400, 0xA000), (0xF900, 0xFB00), (0xFF66, 0xFFA0)]
 
 
@@ -37,27 +42,32 @@ class Words:
     """[turns]: in words."""
     kinds: NDArray[np.uint8]
     """[turns]"""
+    symbols: Hashes
+    """[turns]: one hash of its operators, signs and emoji, which are no words and yet tell 2+2 from 2*2."""
     hashes: Hashes
     """[words]"""
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Words":
-        """System prompts and tool definitions are left out."""
+        """Tool definitions are left out."""
         turns = [list(_turns(record)) for record in records]
-        hashes, sizes = _hash_words([text for found in turns for text, _ in found])
+        texts = [text for found in turns for text, _ in found]
+        characters = np.frombuffer(" ".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), np.uint32)
+        text_edges = offsets_of([len(text) + 1 for text in texts])
+        (hashes, sizes), symbols = _hash_words(characters, text_edges), _hash_symbols(characters, text_edges)
         kinds = np.array([kind for found in turns for _, kind in found], np.uint8)
         ids = np.array([record.number for record in records], np.int64)
-        return cls(ids, np.array(list(map(len, turns)), np.int64), sizes, kinds, hashes)
+        return cls(ids, np.array(list(map(len, turns)), np.int64), sizes, kinds, symbols, hashes)
 
     @classmethod
     def from_table(cls, table: pa.Table, first_id: int) -> "Words":
-        sizes, kinds, hashes = (pc.list_flatten(table[name]).to_numpy() for name in ("sizes", "kinds", "hashes"))
+        columns = (pc.list_flatten(table[name]).to_numpy() for name in ("sizes", "kinds", "symbols", "hashes"))
         turns = pc.list_value_length(table["sizes"]).to_numpy()
-        return cls(table["id"].to_numpy() + first_id, turns, sizes, kinds, hashes)
+        return cls(table["id"].to_numpy() + first_id, turns, *columns)
 
     def to_table(self) -> pa.Table:
         turn_edges, lists = offsets_of(self.turns), pa.LargeListArray.from_arrays
-        columns = {"sizes": lists(turn_edges, self.sizes), "kinds": lists(turn_edges, self.kinds)}
+        columns = {name: lists(turn_edges, getattr(self, name)) for name in ("sizes", "kinds", "symbols")}
         return pa.table({"id": self.ids, **columns, "hashes": lists(self.edges, self.hashes)})
 
     @cached_property
@@ -72,13 +82,17 @@ class Words:
     def of_records(self, chosen: NDArray[np.bool_]) -> "Words":
         if chosen.all():
             return self
-        turns, words = np.repeat(chosen, self.turns), np.repeat(chosen, np.diff(self.edges))
-        return Words(self.ids[chosen], self.turns[chosen], self.sizes[turns], self.kinds[turns], self.hashes[words])
+        return self._of_turns(self.ids[chosen], self.turns[chosen], np.repeat(chosen, self.turns))
 
     def of_kind(self, kind: int) -> "Words":
         chosen = self.kinds & kind != 0
-        turns = np.diff(offsets_of(chosen)[offsets_of(self.turns)])
-        return Words(self.ids, turns, self.sizes[chosen], self.kinds[chosen], self.hashes[self.is_of_kind(kind)])
+        if chosen.all():
+            return self
+        return self._of_turns(self.ids, np.diff(offsets_of(chosen)[offsets_of(self.turns)]), chosen)
+
+    def _of_turns(self, ids: Int64, turns: Int64, chosen: NDArray[np.bool_]) -> "Words":
+        hashes = self.hashes[np.repeat(chosen, self.sizes)]
+        return Words(ids, turns, self.sizes[chosen], self.kinds[chosen], self.symbols[chosen], hashes)
 
 
 def grams(hashes: Hashes, edges: Int64, size: int) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
@@ -95,6 +109,14 @@ def grams(hashes: Hashes, edges: Int64, size: int) -> tuple[NDArray[np.uint64], 
     return found, is_whole
 
 
+def covered(starts: NDArray[np.bool_], size: int) -> NDArray[np.bool_]:
+    """[words]: whether each lies in one of the grams that start at these words."""
+    found = starts.copy()
+    for step in range(1, size):
+        found[step:] |= starts[:-step]
+    return found
+
+
 def hash_of_each(hashes: Hashes, edges: Int64) -> NDArray[np.uint64]:
     """[edges - 1]: one hash for all the words between two edges."""
     places = np.arange(len(hashes)) - np.repeat(edges[:-1], np.diff(edges))
@@ -106,21 +128,20 @@ def hash_of_each(hashes: Hashes, edges: Int64) -> NDArray[np.uint64]:
 def _turns(record: Record) -> Iterator[tuple[str, int]]:
     for message in record.messages:
         if message.role != "assistant":
-            if message.role != "system":
-                yield message.content, ASKED if message.role == "user" else 0
-        elif message.extra:
-            calls = [call["function"] for call in message.extra.get("tool_calls", ())]
+            yield message.content, _CONTEXT_KINDS.get(message.role, RESULT)
+        elif extra := message.extra:
+            calls = [call["function"] for call in extra.get("tool_calls", ())]
             written = [f"{call['name']} {json.dumps(call['arguments'], ensure_ascii=False)}" for call in calls]
-            others = [message.extra.get(key, "") for key in ("reasoning_content", "function_calls")]
-            yield " ".join([others[0], message.content, *written, others[1]]), ANSWER
+            turns = [(extra.get("reasoning_content"), ANSWER), (message.content, ANSWER)]
+            turns += [(text, ANSWER | CALL) for text in (*written, extra.get("function_calls"))]
+            yield from ((text, kind) for text, kind in turns if text)
         else:
             yield message.content, ASKED | ANSWER if record.kind == "text" else ANSWER
 
 
-def _hash_words(texts: list[str]) -> tuple[Hashes, Int64]:
+def _hash_words(characters: Hashes, text_edges: Int64) -> tuple[Hashes, Int64]:
     """All words, and how many each text has. A word's hash is a polynomial, found from prefix sums."""
-    joined = " ".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass")
-    values = _character_values().take(np.frombuffer(joined, np.uint32), mode="clip")
+    values = _character_values().take(characters, mode="clip")
     is_letter, is_alone = values != 0, (values & 1).astype(bool)
     goes_on = is_letter & ~is_alone
     goes_on = goes_on[:-1] & goes_on[1:]  # [characters - 1]: whether the next character is of the same word.
@@ -129,8 +150,31 @@ def _hash_words(texts: list[str]) -> tuple[Hashes, Int64]:
     values *= powers[: len(values)]
     sums = np.cumsum(values, dtype=np.uint32, out=values)
     hashes = (sums[lasts] - sums[before_starts]) * inverses[before_starts]
-    text_edges = offsets_of([len(text) + 1 for text in texts])
+    hashes = hashes & ~np.uint32(1) | _is_digit(characters[before_starts + 1])
     return hashes, np.diff(np.searchsorted(before_starts, text_edges))
+
+
+def _hash_symbols(characters: Hashes, text_edges: Int64) -> Hashes:
+    classes = _symbol_classes().take(characters, mode="clip")
+    places = np.flatnonzero(classes)
+    before, after, next_after = (characters.take(places + step, mode="clip") for step in (-1, 1, 2))
+    is_spaced = (before == ord(" ")) & (after == ord(" "))
+    is_arithmetic = (_is_digit(after) & (before != characters[places])) | (is_spaced & _is_digit(next_after))
+    places = places[(classes[places] == _SYMBOL) | is_arithmetic]
+    return hash_of_each(characters[places], np.searchsorted(places, text_edges)).astype(np.uint32)
+
+
+def _is_digit(characters: Hashes) -> NDArray[np.bool_]:
+    """ASCII or full-width. Below a range, the difference wraps around."""
+    return np.asarray((characters - np.uint32(0x30) < 10) | (characters - np.uint32(0xFF10) < 10))
+
+
+@cache
+def _symbol_classes() -> NDArray[np.uint8]:
+    categories = map(unicodedata.category, map(chr, range(_PLANES_WITH_CASE)))
+    classes = np.array([category in ("Sm", "So", "Sc") for category in categories], np.uint8) * np.uint8(_SYMBOL)
+    classes[list(b"-*/^")] = _OPERATOR
+    return classes
 
 
 @cache

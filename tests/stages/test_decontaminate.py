@@ -1,5 +1,6 @@
 import random
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -25,12 +26,18 @@ def as_words(lists):
 
 @given(items=st.lists(texts, min_size=1, max_size=4), records=st.lists(texts, min_size=1, max_size=4))
 def test_the_rule_is_that_of_plain_python(items, records):
+    def spans(words, size):
+        return [(tuple(words[n : n + size]), range(n, n + size)) for n in range(len(words) - size + 1)]
+
+    holders = Counter(gram for item in set(map(tuple, items)) for gram in dict(spans(item, 8)))
+
     def holds(record, item):
-        grams = {tuple(record[start : start + 4]) for start in range(len(record) - 3)}
-        covered = {
-            start + n for start in range(len(item) - 3) if tuple(item[start : start + 4]) in grams for n in range(4)
-        }
-        return record == item if len(item) < 8 else len(covered) >= 8 and 2 * len(covered) > len(item)
+        if len(item) < 8:
+            return record == item
+        sharers = [max(holders[gram] for gram, span in spans(item, 8) if n in span) for n in range(len(item))]
+        own, rarest = ({n for n, count in enumerate(sharers) if count <= sorted(sharers)[rank]} for rank in (7, 0))
+        held = {n for gram, span in spans(item, 4) if gram in dict(spans(record, 4)) for n in span}
+        return len(held & own) >= 8 and 2 * len(held & own) > len(own) and 2 * len(held & rarest) > len(rarest)
 
     ((ids, found, _),) = find_overlaps(as_words(records), [ItemIndex.of(as_words(items))])
     expected = [(r, i) for r, record in enumerate(records) for i, item in enumerate(items) if holds(record, item)]
@@ -93,6 +100,37 @@ def test_an_instruction_that_all_items_share_flags_nothing(build, tmp_path):
     quiz = write_jsonl(tmp_path / "quiz.jsonl", [{"prompt": f"{instruction} {question}"} for question in questions])
     built = build([chat(f"{instruction} {prose(draw, 12)}", "a"), chat(questions[7], "a")], decontaminate=[quiz])
     assert built.losses == [(2, "contaminated")]
+
+
+@pytest.mark.parametrize("size", [2, 3, 10, 40])
+@pytest.mark.parametrize(
+    ("before", "question", "after"),
+    [(25, 12, 0), (25, 5, 0), (300, 12, 1), (0, 10, 30), (12, 9, 12)],
+    ids=["instruction", "short questions", "worked examples", "options", "both sides"],
+)
+def test_what_the_items_of_one_subject_share_flags_nothing_and_hides_no_copy(size, before, question, after):
+    draw = random.Random(size)
+    subjects = [(prose(draw, before), prose(draw, after)) for _ in range(10)]
+    questions = [prose(draw, question) for _ in range(10 * size)]
+
+    def asked(texts):
+        return [f" {text} ".join(subjects[n % 10]) for n, text in enumerate(texts)]
+
+    def flagged(texts):
+        ((ids, items, _),) = find_overlaps(as_words(map(str.split, texts)), [index])
+        return sorted(zip(ids.tolist(), items.tolist(), strict=True))
+
+    index, each = ItemIndex.of(as_words(map(str.split, asked(questions)))), [(n, n) for n in range(len(questions))]
+    assert flagged(asked([prose(draw, question) for _ in range(100)])) == []
+    assert flagged([f"Solve this. {text} Be brief." for text in asked(questions)]) == each
+    if question >= 8:
+        assert flagged(questions) == each
+
+
+def test_a_question_that_a_benchmark_has_twice_in_two_forms_is_still_found(build, tmp_path):
+    items = [{"question": text} for text in (f"Maths. {QUESTION}", f"{QUESTION} Say why.", QUESTION)]
+    built = build([chat(f"Quick: {QUESTION}", "At 3."), *chats(1)], decontaminate=[write_jsonl(tmp_path / "q", items)])
+    assert built.losses == [(1, "contaminated")]
 
 
 @pytest.mark.parametrize(

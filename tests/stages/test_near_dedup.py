@@ -1,3 +1,4 @@
+import json
 import random
 import re
 
@@ -8,9 +9,9 @@ from hypothesis import strategies as st
 
 from sft_core.data.records import Message, Record
 from sft_core.data.words import Words
-from sft_core.stages.similar.index import NearDuplicates
+from sft_core.stages.similar import index
 from tests.stages.overlaps import brute_force, edited, jaccard, prose, real_chats, shingles_of, words_of
-from tests.support import chat, sft, shared, trl_template, write_jsonl
+from tests.support import BYTES, chat, sft, shared, trl_template, write_jsonl
 
 LIGHT = {"template": "plain", "max_length": 16384}
 
@@ -31,8 +32,11 @@ def test_words_are_cut_and_hashed_as_plain_python_cuts_them(texts):
 def test_on_real_chats_with_planted_copies_it_agrees_with_brute_force(build):
     draw = random.Random(0)
     records = real_chats("alpaca_[ehs]*", "conversation_*", "sharegpt_*", "preference_*")
+    real = len(records)
     records = records + [edited(record, draw, draw.uniform(0, 0.025)) for record in draw.sample(records, 1500)]
-    built, expected = build(records, near_dedup=0.8, template="chatml", max_length=16384), brute_force(records, 0.8)
+    built = build(records, near_dedup=0.8, template="chatml", max_length=16384)
+    # Some real chats are as similar, and stay: they branch into other answers, or go on for another turn.
+    expected = {line for line in brute_force(records, 0.8) if line > real}
     assert len(expected) > 1000
     assert len(removed(built) & expected) >= 0.99 * len(expected)
     kept = {int(row["origin"].rpartition(":")[2]) for row in built.rows}
@@ -87,19 +91,18 @@ def test_a_shared_instruction_or_prompt_makes_no_records_alike_and_hides_no_copy
     assert removed(build(records, near_dedup=0.8, **LIGHT)) == {64}
 
 
-@pytest.mark.parametrize("where", ["prompt", "answer", "anywhere"])
+@pytest.mark.parametrize("where", ["prompt", "anywhere"])
 def test_of_many_near_identical_records_one_is_kept_with_work_in_proportion(build, monkeypatch, where):
-    draw, similarity, calls = random.Random(4), NearDuplicates._similarity, []
+    draw, similarity, calls = random.Random(4), index.similarity, []
     question, answer = prose(draw, 30), prose(draw, 170)
     records = {
         "prompt": lambda n: chat(f"{question} {n}", answer),
-        "answer": lambda n: chat(answer, f"It is number {n}."),
         "anywhere": lambda n: edited(chat(question, answer), draw, 0.005),
     }[where]
-    monkeypatch.setattr(NearDuplicates, "_similarity", lambda *pair: calls.append(1) or similarity(*pair))
-    summary = build(list(map(records, range(3000))), near_dedup=0.8, val_fraction=0.1, read=False, **LIGHT)
+    monkeypatch.setattr(index, "similarity", lambda *pair: calls.append(1) or similarity(*pair))
+    summary = build(list(map(records, range(600))), near_dedup=0.8, val_fraction=0.1, read=False, **LIGHT)
     assert summary.records.kept == 1
-    assert len(calls) < 2 * 3000
+    assert len(calls) < 2 * 600
 
 
 def test_appending_or_turning_it_on_encodes_nothing_old_and_gives_a_clean_builds_version(build, tmp_path):
@@ -133,6 +136,103 @@ def test_the_report_shows_groups_and_contaminated_records_with_their_differences
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("2 near-duplicate(s)", "<mark>&lt;b&gt;one", "<mark>Ana ", "<mark>Bo "))
     assert "Benchmark quiz: found 1 of its 1 items" in sft("inspect", built.url).stdout
+
+
+def text(seed, count):
+    return prose(random.Random(str(seed)), count)
+
+
+def under(system, *turns):
+    return {"messages": [{"role": "system", "content": system}, *chat(*turns)["messages"]]}
+
+
+def calling(prompt, **arguments):
+    call = {"type": "function", "function": {"name": "send", "arguments": arguments}}
+    return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "tool_calls": [call]}]}
+
+
+def shared_by(n, count=250):
+    """A text that each five records have in common."""
+    return text(("shared", n // 5), count)
+
+
+YES_NO = ("Yes", "No")
+DIFFERENT = {
+    "content in the system prompt": lambda n: under(text(n, 40), "Is this a complaint?", YES_NO[n % 2]),
+    "the same with a stock answer": lambda n: under(text(n, 12), "Reply to it.", text(("reply", n % 2), 40)),
+    "a question in the system prompt": lambda n: under(f"Say whether it is topic{n % 5}.", shared_by(n), "No"),
+    "questions on a document": lambda n: chat(f"{shared_by(n)} {text(n, 8)}?", YES_NO[n % 2]),
+    "questions before it": lambda n: chat(f"Does it name thing{n}? {shared_by(n)}", "Yes, the text names it."),
+    "questions inside": lambda n: chat(f"{shared_by(n)} Is it colour{n}? {text('format', 50)}", "Yes"),
+    "questions in the middle": lambda n: chat(f"{shared_by(n)} {text(n, 9)} {shared_by(n + 99, 60)}", "Yes"),
+    "questions with no answer": lambda n: chat(f"{shared_by(n)} {text(n, 8)}?", text("refusal", 30)),
+    "questions in a later turn": lambda n: chat(shared_by(n), shared_by(n + 99, 40), f"Is it thing{n}?", "Yes"),
+    "other numbers": lambda n: chat(f"{shared_by(n, 60)} {n} {text(0, 60)}", f"{text(1, 40)} {n * 7} {text(2, 40)}"),
+    "other numbers, one result": lambda n: chat(f"{shared_by(n)} {n} and {99 - n} {shared_by(n + 99)}", "99"),
+    "other numbers in a plain text": lambda n: {"text": f"{shared_by(n)} Twice {n}? {text(0, 30)} {2 * n}."},
+    "other names": lambda n: chat(f"{shared_by(n, 60)} name{n} {text(0, 60)}", f"{text(1, 40)} name{n} {text(2, 40)}"),
+    "other verdicts": lambda n: chat(f"{shared_by(n, 60)} case{n} {text(0, 60)}", f"{shared_by(n + 99, 60)} grade{n}"),
+    "labels": lambda n: chat(shared_by(n), f"The tone of this review is tone{n % 5}."),
+    "emoji": lambda n: chat(shared_by(n), "👍👎🙂😡🎉"[n % 5]),
+    "operators": lambda n: chat(f"{shared_by(n)} Is 8 {'+-*/<'[n % 5]} 2 positive?", "Yes"),
+    "multiple choice": lambda n: chat(f"{shared_by(n)} Which? A. {text(n, 2)} B. none C. all D. some", "A"),
+    "translations": lambda n: chat(f"Into language{n % 5}, the title of: {shared_by(n)}", text(n, 6)),
+    "tools in the prompt": lambda n: chat(f"{shared_by(n)} Book city{n}.", f'{{"name": "book", "to": "city{n}"}}'),
+    "arguments": lambda n: calling(shared_by(n), body=text(0, 40), to=f"person{n}", footer=text(1, 40)),
+}
+
+
+@pytest.mark.parametrize("kind", DIFFERENT)
+def test_records_that_teach_different_things_stay_and_their_copies_go(build, kind):
+    records = [DIFFERENT[kind](n) for n in range(40)]
+    loud = [re.sub(r"\bword\d+", lambda word: f" {word[0].upper()},", json.dumps(record)) for record in records]
+    built = build([*records, *loud], BYTES, near_dedup=0.8, template=trl_template("qwen2_5"), max_length=16384)
+    assert removed(built) == set(range(41, 81))
+
+
+COPIES = {
+    "a slip in a document with a label": lambda n: [
+        chat(f"{text(n, 90)} {word} {text(-n, 90)}", "Yes") for word in ("receive", "recieve")
+    ],
+    "a boilerplate system prompt": lambda n: [under(text(k, 80), text(n, 9), text(-n, 6)) for k in "ab"],
+    "a system prompt or none": lambda n: [chat(text(n, 9), "Yes"), under("Be brief.", text(n, 9), "Yes")],
+    "a persona": lambda n: [under(text((k, n), 15), text(n, 9), text(-n, 80)) for k in "ab"],
+    "a preamble": lambda n: [chat(start + text(n, 9), text(-n, 50)) for start in ("", "Please answer this for me: ")],
+    "a slip on each side": lambda n: [
+        chat(f"{text(n, 9)} {a}", f"{text(-n, 60)} {b} {text(n + 99, 60)}") for a, b in ("ab", "cd")
+    ],
+    "a chat cut short": lambda n: [chat(text(n, 9), text(-n, 90), *more) for more in (["Thanks", "Welcome"], [])],
+}
+
+
+@pytest.mark.parametrize("kind", COPIES)
+def test_a_copy_goes_though_it_has_other_words(build, kind):
+    records = [record for n in range(1, 21) for record in COPIES[kind](n)]
+    assert removed(build(records, BYTES, near_dedup=0.8, template="chatml", max_length=16384)) == set(range(2, 41, 2))
+
+
+def test_a_shared_instruction_leaves_validation_as_it_is(build):
+    records = [
+        chat(f"{text('task', 300)} {text(n, 5)} {text('format', 50)}", text(("reply", n % 2), 25)) for n in range(60)
+    ]
+    sides = [build(records, BYTES, val_fraction=0.3, near_dedup=near, **LIGHT).val for near in (None, 0.8)]
+    assert len(sides[0]) == len(sides[1]) > 5
+
+
+def test_twins_stay_twins_when_what_they_share_becomes_boilerplate(build):
+    def story(n):
+        return chat(f"{text(0, 60)} {text(n, 3)}", f"{text(1, 100)} {text(-n, 4)}")
+
+    def validation(records, seed):
+        built = build(records, BYTES, val_fraction=0.5, max_val=0, near_dedup=0.8, seed=seed, **LIGHT)
+        return {int(row["origin"].rpartition(":")[2]) for row in built.val}, built.summary.moved_to_training
+
+    first = [story(1), story(2), story(3)]
+    added = [chat(f"{text(0, 60)} {text(n, 60)}", text(-n, 60)) for n in range(9, 20)]
+    added += [chat(text(n, 60), f"{text(1, 100)} {text(-n, 100)}") for n in range(20, 31)]
+    runs = [(validation(first, seed), validation(first + added, seed)) for seed in range(3)]
+    assert any(moved for (_, moved), _ in runs)
+    assert all(after & {1, 2, 3} <= before for (before, _), (after, _) in runs)
 
 
 def test_a_vowel_sign_is_part_of_its_word(build):

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from sft_core.data.hashing import keyed_hash
 from sft_core.data.rows import Int64, offsets_of
-from sft_core.data.words import ANSWER, Hashes, Words, grams, hash_of_each
+from sft_core.data.words import ANSWER, DIALOGUE, SYSTEM, Hashes, Words, covered, grams, hash_of_each
 
+Keys = NDArray[np.uint64]
 SIZE = 5
+NO_BOILERPLATE: Hashes = np.zeros(0, np.uint32)
 _FEW_WORDS, _SMALL_SHARE, _LONG_ANSWER = 5, 0.1, 20
 _MOST_MISSED, _HASHES, _FEWEST_ROWS = 0.005, 72, 3
 _BLOCK = 1 << 15
@@ -25,9 +27,11 @@ class Shingles:
     """[records + 1]"""
     counts: NDArray[np.bool_]
     """[shingles]: whether each counts, which boilerplate does only in a record that is nearly all boilerplate."""
+    is_own: NDArray[np.bool_]
+    """[words]: whether each lies outside all boilerplate."""
 
     @classmethod
-    def of(cls, words: Words, boilerplate: Hashes) -> "Shingles":
+    def of(cls, words: Words, boilerplate: Hashes = NO_BOILERPLATE) -> "Shingles":
         """A record of under five words has one shingle, of all of them."""
         found, is_whole = grams(words.hashes, words.edges, SIZE)
         lengths = np.diff(words.edges)
@@ -36,16 +40,22 @@ class Shingles:
             short, firsts = words.of_records(is_short), words.edges[:-1][is_short]
             found[firsts], is_whole[firsts] = hash_of_each(short.hashes, short.edges), True
         values = (found >> np.uint64(32)).astype(np.uint32)
-        counts = np.ones(len(values), bool)
+        counts = is_own = np.ones(len(values), bool)
         if len(boilerplate):
             is_common = is_in(values, boilerplate) & is_whole
-            counts = ~is_common | np.repeat(_is_nearly_all(words, is_common), lengths)
+            is_own = ~covered(is_common & np.repeat(~is_short, lengths), SIZE)
+            counts = ~is_common | np.repeat(_is_nearly_all(words, is_own), lengths)
         edges = offsets_of(np.maximum(lengths - SIZE + 1, lengths > 0))
-        return cls(values[is_whole], edges, counts[is_whole])
+        return cls(values[is_whole], edges, counts[is_whole], is_own)
+
+    def of_record(self, row: int) -> Hashes:
+        return self.values[self.edges[row] : self.edges[row + 1]]
 
 
 def is_in(values: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
     """`wanted` is sorted. A table of its low bits rules out most values, far sooner than a search for each."""
+    if not len(wanted):
+        return np.zeros(len(values), bool)
     mask = np.uint32((1 << min(28, len(wanted).bit_length() + 5)) - 1)
     table = np.zeros(int(mask) + 1, bool)
     table[wanted & mask] = True
@@ -55,11 +65,8 @@ def is_in(values: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
     return np.asarray(found)
 
 
-def _is_nearly_all(words: Words, is_common: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _is_nearly_all(words: Words, is_own: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """[records]. A long instruction with a short question and answer of its own is not nearly all boilerplate."""
-    is_own = ~is_common
-    for step in range(1, SIZE):
-        is_own[step:] &= ~is_common[:-step]
     is_answer = words.is_of_kind(ANSWER)
     own, answer, own_answer = (
         np.diff(offsets_of(flags)[words.edges]) for flags in (is_own, is_answer, is_own & is_answer)
@@ -78,9 +85,8 @@ def band_shape(threshold: float) -> tuple[int, int]:
     return bands(rows), rows
 
 
-def sketch(words: Words, boilerplate: Hashes, threshold: float) -> tuple[Int64, NDArray[np.uint64]]:
-    """The ids of the records that have words, and for each a key for every band: [bands, records]."""
-    shingles, (bands, rows) = Shingles.of(words, boilerplate), band_shape(threshold)
+def band_keys(shingles: Shingles, bands: int, rows: int) -> Keys:
+    """[bands, records]: the MinHash of the shingles that count. 0 for a record with none."""
     values, edges = shingles.values, shingles.edges
     if not shingles.counts.all():
         values, edges = values[shingles.counts], offsets_of(shingles.counts)[edges]
@@ -95,16 +101,39 @@ def sketch(words: Words, boilerplate: Hashes, threshold: float) -> tuple[Int64, 
         for row, factor in enumerate(factors):
             np.minimum.reduceat(np.multiply(block, factor, out=permuted), inner, out=least[row, first:last])
     weights = keyed_hash(np.arange(rows), "bands") | np.uint64(1)
-    return words.ids[has_any], (least.reshape(bands, rows, -1) * weights[:, None]).sum(1, dtype=np.uint64)
+    keys = np.zeros((bands, len(has_any)), np.uint64)
+    keys[:, has_any] = (least.reshape(bands, rows, len(starts) - 1) * weights[:, None]).sum(1, dtype=np.uint64)
+    return keys
+
+
+def exact_keys(words: Words) -> Keys:
+    """[records]: equal for records that have the same words and symbols, system prompts included."""
+    return hash_of_each(words.hashes, words.edges) + hash_of_each(words.symbols, offsets_of(words.turns))
+
+
+def copy_sketch(words: Words, boilerplate: Hashes, threshold: float) -> tuple[Int64, Keys]:
+    """The ids, and the keys by which copies meet: [1 + bands, records]. The first is that of the exact words."""
+    bands = band_keys(Shingles.of(words.of_kind(DIALOGUE), boilerplate), *band_shape(threshold))
+    return words.ids, np.vstack([exact_keys(words) * (bands[0] != 0), bands])
+
+
+def twin_sketch(words: Words, threshold: float) -> tuple[Int64, Keys]:
+    """The same for twins. Each band also hashes the answers, so that a shared instruction alone fills no bucket."""
+    (bands, rows), answers = band_shape(threshold), Shingles.of(words.of_kind(ANSWER))
+    whole = band_keys(Shingles.of(words.of_kind(DIALOGUE)), bands, rows)
+    has_long_answer = np.diff(answers.edges) > SIZE  # With a shorter one, only the same words make a twin.
+    joint = (whole + band_keys(answers, bands, 1) * np.uint64(3)) * has_long_answer
+    return words.ids, np.vstack([exact_keys(words) * (whole[0] != 0), joint])
+
+
+def twin_shingles(words: Words) -> list[tuple[Hashes, Hashes]]:
+    """The distinct shingles of each record, and those of its answers."""
+    parts = Shingles.of(words.of_kind(DIALOGUE)), Shingles.of(words.of_kind(ANSWER))
+    return [(np.unique(parts[0].of_record(row)), np.unique(parts[1].of_record(row))) for row in range(len(words.ids))]
 
 
 def distinct_shingles(words: Words) -> list[tuple[int, Hashes]]:
-    """Those of each record, after its id."""
-    shingles = Shingles.of(words, np.zeros(0, np.uint32))
-    spans = zip(words.ids.tolist(), pairwise(shingles.edges.tolist()), strict=True)
-    return [(number, np.unique(shingles.values[start:end])) for number, (start, end) in spans]
-
-
-def with_shingles(words: Words, boilerplate: Hashes) -> tuple[Words, Shingles]:
-    """The words are only those of the answers."""
-    return words.of_kind(ANSWER), Shingles.of(words, boilerplate)
+    """Those of each record and of its system prompt, after its id."""
+    dialogue, system = Shingles.of(words.of_kind(DIALOGUE)), Shingles.of(words.of_kind(SYSTEM))
+    ids = enumerate(words.ids.tolist())
+    return [(number, np.union1d(dialogue.of_record(row), system.of_record(row))) for row, number in ids]
