@@ -108,8 +108,10 @@ def _with_numbered_uses(text: str) -> tuple[str, list[str], list[str]]:
             strings.append(match[0])
             return "'d'" if as_time(match[0][1:-1]) else "''"
         name = match[0][1:-1].replace('""', '"') if match[0][0] in '"`' else match[0]
+        if name not in names:
+            return match[0]
         is_type = re.search(r"(?i)(\bas|::)\s*$", text[: match.start()])
-        if name not in names or is_type or text[match.end() :].lstrip().startswith("("):
+        if is_type or text[match.end() :].lstrip().startswith("("):
             return match[0]
         paths.append(name)
         return f"@{len(paths) - 1}@"
