@@ -46,6 +46,7 @@ class PretrainedModel:
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
         options |= self._options(dtype) | {"revision": self.revision}
+        options["adapter_kwargs"] = {"revision": self.revision}  # Or transformers 5.17 looks for an adapter on main.
         return self._fetch(lambda: self._auto_class.from_pretrained(self.path, **options))
 
     def skeleton(self, dtype: torch.dtype) -> Any:
