@@ -172,6 +172,10 @@ DIFFERENT = {
     "other numbers in a plain text": lambda n: {"text": f"{shared_by(n)} Twice {n}? {text(0, 30)} {2 * n}."},
     "other names": lambda n: chat(f"{shared_by(n, 60)} name{n} {text(0, 60)}", f"{text(1, 40)} name{n} {text(2, 40)}"),
     "other verdicts": lambda n: chat(f"{shared_by(n, 60)} case{n} {text(0, 60)}", f"{shared_by(n + 99, 60)} grade{n}"),
+    "a verdict inside": lambda n: chat(
+        f"{shared_by(n)} Is it thing{n}?", f"{shared_by(n + 99, 20)} grade{n} {shared_by(n + 199, 20)}"
+    ),
+    "one document, one refusal": lambda n: chat(f"{text('all', 250)} Is it thing{n}?", text("refusal", 25)),
     "labels": lambda n: chat(shared_by(n), f"The tone of this review is tone{n % 5}."),
     "emoji": lambda n: chat(shared_by(n), "👍👎🙂😡🎉"[n % 5]),
     "operators": lambda n: chat(f"{shared_by(n)} Is 8 {'+-*/<'[n % 5]} 2 positive?", "Yes"),
@@ -196,6 +200,7 @@ COPIES = {
     ],
     "a boilerplate system prompt": lambda n: [under(text(k, 80), text(n, 9), text(-n, 6)) for k in "ab"],
     "a system prompt or none": lambda n: [chat(text(n, 9), "Yes"), under("Be brief.", text(n, 9), "Yes")],
+    "no punctuation": lambda n: [chat(f"{text(n, 9)} {sign}5", f"{sign}7") for sign in ("$", "")],
     "a persona": lambda n: [under(text((k, n), 15), text(n, 9), text(-n, 80)) for k in "ab"],
     "a preamble": lambda n: [chat(start + text(n, 9), text(-n, 50)) for start in ("", "Please answer this for me: ")],
     "a slip on each side": lambda n: [

@@ -8,11 +8,10 @@ as a whole proves little. A copy gives the same answer to the same question, at 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, groupby
-from typing import NamedTuple
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,8 @@ from sft_core.stages.similar.shingles import SIZE, Shingles, exact_keys, is_in
 _LABEL, _LONG_ANSWER, _UNMISTAKABLE_ANSWER = 3, 20, 60
 """In words. Many questions have the same label, and only few the same long answer."""
 _ANSWER_WORDS_PER_CHANGE, _ANSWER_WORDS_PER_SYSTEM_WORD = 10, 2
-_LONGEST_SLIP = 4
+_LONGEST_SLIP, _RECENT_PROMPTS = 4, 4
+_PADDING = [-1] * (SIZE - 1)
 _QUESTION_WORDS, _VERDICT_WORDS = 20, 3
 """A question stands at either end of a long prompt, and a verdict at either end of a long answer."""
 
@@ -50,15 +50,32 @@ class Batch:
         return cls(dialogue, shingles, offsets_of(dialogue.turns), system, is_own, exact_keys(prompts))
 
 
-class _Text(NamedTuple):
-    words: list[int]
-    own: list[int]
+@dataclass
+class _Text:
+    """An answer, or the turns that prompt it."""
+
+    words: list[int] = field(default_factory=list)
+    own: list[int] = field(default_factory=list)
     """Its words outside boilerplate."""
-    symbols: int
-    kind: int
+    symbols: int = 0
+    kind: int = ASKED
 
     def equals(self, other: "_Text") -> bool:
-        return self.symbols == other.symbols and self.words == other.words
+        return self.words == other.words and not self.has_other_symbols(other)
+
+    def has_other_symbols(self, other: "_Text") -> bool:
+        """A copy may have lost them all with its punctuation."""
+        return bool(self.symbols and other.symbols and self.symbols != other.symbols)
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        return [word for word in self.words if word & 1]
+
+    @cached_property
+    def shingles(self) -> list[int]:
+        """In order, and padded so that each word lies in five."""
+        padded = [*_PADDING, *self.words, *_PADDING]
+        return list(map(hash, zip(*(padded[start:] for start in range(SIZE)), strict=False)))
 
 
 class Compared:
@@ -79,35 +96,35 @@ class Compared:
 
     @cached_property
     def exchanges(self) -> list[tuple[_Text, _Text]]:
-        """Each answer, after all that came since the last one."""
-        found, prompt = [], _Text([], [], 0, ASKED)
-        for turn in self._turns():
-            if turn.kind & ANSWER:
-                found.append((prompt, turn))
-                prompt = _Text([], [], 0, ASKED)
-            else:
-                prompt.words.extend(turn.words)
-                prompt.own.extend(turn.own)
-                prompt = prompt._replace(symbols=prompt.symbols + turn.symbols)
-        return found
+        """Each answer, after all that came since the last one. Other turns at the end are trained, and count as one."""
+        words, turns = self._batch.words, _span(self._batch.turn_edges, self._row)
+        found, prompt, start = [], _Text(), int(words.edges[self._row])
+        for turn in range(turns.start, turns.stop):
+            span, kind = slice(start, start + int(words.sizes[turn])), int(words.kinds[turn])
+            start = span.stop
+            text = _Text(kind=kind) if kind & ANSWER else prompt
+            text.words += words.hashes[span].tolist()
+            text.own += words.hashes[span][self._batch.shingles.is_own[span]].tolist()
+            text.symbols += int(words.symbols[turn])
+            if kind & ANSWER:
+                found.append((prompt, text))
+                prompt = _Text()
+        return [*found, (_Text(), prompt)] if prompt.words else found
 
     @cached_property
-    def long_answer(self) -> int:
-        """The words that make an answer long. Half will do where the answers are a fair part of the record."""
+    def is_mostly_prompts(self) -> bool:
         prompts, answers = (sum(len(text.words) for text in side) for side in zip(*self.exchanges, strict=True))
-        return _LONG_ANSWER if prompts > 2 * answers else _LONG_ANSWER // 2
+        return prompts > 2 * answers
 
-    def _turns(self) -> Iterator[_Text]:
-        words, turns = self._batch.words, _span(self._batch.turn_edges, self._row)
-        start = int(words.edges[self._row])
-        for size, symbols, kind in zip(
-            *(a[turns].tolist() for a in (words.sizes, words.symbols, words.kinds)), strict=True
-        ):
-            hashes = words.hashes[start : start + size]
-            yield _Text(
-                hashes.tolist(), hashes[self._batch.shingles.is_own[start : start + size]].tolist(), symbols, kind
-            )
-            start += size
+    @property
+    def long_answer(self) -> int:
+        """The words that make an answer long."""
+        return _LONG_ANSWER if self.is_mostly_prompts else _LONG_ANSWER // 2
+
+    def evidence(self, answer: _Text) -> int:
+        """The words of an answer that speak for a copy. A stock reply has none, unless the whole record is stock."""
+        is_substantial = not self.is_mostly_prompts or len(answer.words) >= _UNMISTAKABLE_ANSWER
+        return len(answer.words if self.counts_whole and is_substantial else answer.own)
 
 
 def similarity(record: Compared, kept: Compared, threshold: float) -> float:
@@ -134,19 +151,20 @@ def _has_same_system(record: Compared, kept: Compared) -> bool:
 def _teaches_the_same(record: Compared, kept: Compared, threshold: float) -> bool:
     if len(record.exchanges) > len(kept.exchanges):
         return False
-    is_asked_otherwise, new_words = record.system_hash != kept.system_hash, set[int]()
+    other_prompts = []
     for (prompt, answer), (kept_prompt, kept_answer) in zip(record.exchanges, kept.exchanges, strict=False):
-        is_same_prompt = prompt.equals(kept_prompt)
+        is_same_prompt, evidence = prompt.equals(kept_prompt), record.evidence(answer)
         if not is_same_prompt and prompt.words and kept_prompt.words:
-            is_asked_otherwise = True
-            new_words |= _added(prompt.words, kept_prompt.words)
-        if not answer.equals(kept_answer):
-            if not _is_same_long_answer(answer, kept_answer, record.long_answer, threshold):
-                return False
-            if is_asked_otherwise and _follows_the_prompt(answer, kept_answer, new_words):
-                return False
-        evidence = len(answer.words if record.counts_whole else answer.own)
-        if not is_same_prompt and not _is_same_question(prompt, kept_prompt, evidence, record.long_answer):
+            other_prompts.append((prompt, kept_prompt))
+        is_asked_otherwise = other_prompts or record.system_hash != kept.system_hash
+        both_differ = is_asked_otherwise and answer.words != kept_answer.words
+        if both_differ and (
+            evidence < _UNMISTAKABLE_ANSWER or _follows_the_prompts(answer, kept_answer, other_prompts)
+        ):
+            return False
+        if not (answer.equals(kept_answer) or _is_same_long_answer(answer, kept_answer, record.long_answer, threshold)):
+            return False
+        if not (is_same_prompt or _is_same_question(prompt, kept_prompt, evidence, record.long_answer)):
             return False
     return True
 
@@ -155,58 +173,59 @@ def _is_same_long_answer(answer: _Text, other: _Text, long_answer: int, threshol
     """The slips of a record may all lie in one answer, so its bar is lower than the record's."""
     if (answer.kind | other.kind) & CALL or min(len(answer.words), len(other.words)) < long_answer:
         return False
-    if answer.kind & ASKED and _other_numbers(answer.words, other.words) > 1:
+    if answer.kind & ASKED and _other_numbers(answer, other) > 1:
         return False  # A plain text can hold both a problem and its result.
-    if _jaccard(set(_shingles(answer.words)), set(_shingles(other.words))) >= threshold**2:
-        return True
-    changes = _changes(answer.words, other.words), _changes(other.words, answer.words)
-    return max(map(sum, changes)) <= 1 and not _other_numbers(answer.words, other.words)
+    if len(answer.words) < 2 * _LONG_ANSWER and _other_numbers(answer, other):
+        return False
+    is_similar = _jaccard(set(answer.shingles), set(other.shingles)) >= threshold**2
+    return is_similar or max(sum(_changes(answer, other)), sum(_changes(other, answer))) <= 1
 
 
-def _follows_the_prompt(answer: _Text, other: _Text, new_words: set[int]) -> bool:
-    """Whether it has other symbols, another verdict, another number, or a word that is new in the prompt too."""
-    first, second = answer.words, other.words
-    if first == second or not _has_same_ends(first, second, _VERDICT_WORDS):
+def _follows_the_prompts(answer: _Text, other: _Text, prompts: list[tuple[_Text, _Text]]) -> bool:
+    """Whether it has another verdict, another number, or a word that is new in a prompt too."""
+    if not _has_same_ends(answer.words, other.words, _VERDICT_WORDS) or _other_numbers(answer, other):
         return True
-    return bool(_other_numbers(first, second) or new_words & _added(first, second))
+    new = _added(answer.words, other.words)
+    return any(new & _added(prompt.words, kept.words) for prompt, kept in prompts[-_RECENT_PROMPTS:])
 
 
 def _is_same_question(prompt: _Text, other: _Text, evidence: int, long_answer: int) -> bool:
-    """`evidence` is the length of the answer that both have."""
-    changes = _changes(prompt.words, other.words), _changes(other.words, prompt.words)
-    if evidence >= max(long_answer, _ANSWER_WORDS_PER_CHANGE * min(map(sum, changes))):
-        return True
-    if prompt.symbols != other.symbols or _other_numbers(prompt.words, other.words):
+    if evidence >= long_answer:
+        replaced = min(sum(_changes(prompt, other)), sum(_changes(other, prompt)))
+        if evidence >= _ANSWER_WORDS_PER_CHANGE * replaced:
+            return True
+    if prompt.has_other_symbols(other) or _other_numbers(prompt, other):
         return False
     if _differs_by_an_added_word(prompt.words, other.words):  # Such as a "please".
         return True
-    has_same_ends = all(
-        _has_same_ends(*pair, _QUESTION_WORDS) for pair in ((prompt.words, other.words), (prompt.own, other.own))
+    return (
+        _has_same_ends(prompt.words, other.words, _QUESTION_WORDS)
+        and _has_same_ends(prompt.own, other.own, _QUESTION_WORDS)
+        and max([0, *_changes(prompt, other), *_changes(other, prompt)]) <= _LONGEST_SLIP
     )
-    return has_same_ends and max(chain(*changes), default=0) <= _LONGEST_SLIP
 
 
 def _differs_by_an_added_word(first: list[int], second: list[int]) -> bool:
     shorter, longer = sorted((first, second), key=len)
+    if len(longer) != len(shorter) + 1:
+        return False
     place = next((n for n, word in enumerate(shorter) if word != longer[n]), len(shorter))
-    return len(longer) == len(shorter) + 1 and shorter[place:] == longer[place + 1 :]
+    return shorter[place:] == longer[place + 1 :]
 
 
 def _has_same_ends(first: list[int], second: list[int], size: int) -> bool:
     return first[:size] == second[:size] and first[-size:] == second[-size:]
 
 
-def _changes(words: list[int], others: list[int]) -> list[int]:
-    """About how many words each passage has that the others lack. A diff would take quadratic time."""
-    padding = [-1] * (SIZE - 1)
-    known = set(_shingles([*padding, *others, *padding]))
-    runs = groupby(_shingles([*padding, *words, *padding]), known.__contains__)
-    return [max(0, len(list(run)) - len(padding)) for is_known, run in runs if not is_known]
+def _changes(text: _Text, other: _Text) -> list[int]:
+    """About how many words each passage has that the other text lacks. A diff would take quadratic time."""
+    runs = groupby(text.shingles, set(other.shingles).__contains__)
+    return [max(0, len(list(run)) - len(_PADDING)) for is_known, run in runs if not is_known]
 
 
-def _other_numbers(first: list[int], second: list[int]) -> int:
+def _other_numbers(text: _Text, other: _Text) -> int:
     """How many numbers were replaced by others. One that was only added or lost is a slip."""
-    ours, theirs = ([word for word in words if word & 1] for words in (first, second))
+    ours, theirs = text.numbers, other.numbers
     if len(ours) == len(theirs):
         return sum(a != b for a, b in zip(ours, theirs, strict=True))
     return min(len(_added(ours, theirs)), len(_added(theirs, ours)))
@@ -214,10 +233,6 @@ def _other_numbers(first: list[int], second: list[int]) -> int:
 
 def _added(words: list[int], others: list[int]) -> set[int]:
     return set(Counter(words) - Counter(others))
-
-
-def _shingles(words: list[int]) -> Iterator[tuple[int, ...]]:
-    return zip(*(words[start:] for start in range(SIZE)), strict=False)
 
 
 def _jaccard(first: Set[object], second: Set[object]) -> float:
