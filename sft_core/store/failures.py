@@ -40,7 +40,8 @@ def explain(url: str, error: Exception) -> Exception | None:
 
 def is_hub_outage(error: BaseException) -> bool:
     """transformers and the Hub's client wrap a failed request in errors of their own."""
-    from huggingface_hub.utils import httpx  # The one that its release uses: httpx, or httpx2.
+    # The one that its release uses: httpx, or httpx2.
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined, unused-ignore]
 
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return bool(status >= 500 or status in (408, 429))
