@@ -72,7 +72,7 @@ class Condition:
                 kinds.setdefault(int(use), kind)
         kinds = _with_the_rest_typed(sql, strings, kinds, len(paths))
         expression, inputs = _compile(sql, strings), {f"c{use}": (path, kinds[use]) for use, path in enumerate(paths)}
-        if not expression.meta.is_row_separable(schema={name: TYPES[kind] for name, (_, kind) in inputs.items()}):
+        if not _is_row_separable(expression, {name: TYPES[kind] for name, (_, kind) in inputs.items()}):
             raise ValueError("a condition sees one record at a time, so it cannot use an aggregate or a window")
         return cls(expression, inputs)
 
@@ -137,6 +137,12 @@ def _with_the_rest_typed(sql: str, strings: list[str], kinds: dict[int, Kind], u
         except pl.exceptions.PolarsError as error:
             problem = problem or first_line(error)
     raise ValueError(f"{problem or 'it is not true or false'}. Write a condition, such as score >= 4")
+
+
+def _is_row_separable(expression: pl.Expr, schema: dict[str, pl.DataType]) -> bool:
+    """polars moves a filter ahead of other work only if it sees one row at a time. polars 1 has no call to ask."""
+    plan = pl.LazyFrame(schema=schema).with_columns(other=1).filter(expression).explain()
+    return not plan.startswith("FILTER")
 
 
 def _compile(sql: str, strings: list[str]) -> pl.Expr:
