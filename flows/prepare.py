@@ -1,16 +1,22 @@
 """Raw files to a published version. docs/architecture.md draws it, and `pipeline/stage_list.py` lists the stages.
 
-plan → map(spool) beside map(ingest → realign → clean → check → chunk → encode) → keys
+inputs → map(transform) → plan → map(spool) beside map(ingest → realign → clean → check → chunk → encode) → keys
      → split → leaks → decontaminate → weight → dedup → near_dedup → mix → draft → map(shard) → publish
 """
 
-from prefect import flow
+from functools import partial
+from typing import TypeVar
+
+from prefect import Task, flow
 
 from sft_core.config.recipe import Recipe
 from sft_core.pipeline import workers
+from sft_core.pipeline.inputs import Start
+from sft_core.pipeline.partition import Workload
 from sft_core.pipeline.plan import Plan, replanning
 from sft_core.pipeline.publish import Summary
 from sft_core.pipeline.spools import spooling
+from sft_core.pipeline.transforms import transforming
 from sft_core.store.lease import lease
 from sft_core.store.storage import Store
 from sft_core.tasks import artifacts
@@ -19,9 +25,13 @@ from sft_core.tasks.policy import quoted
 from sft_core.tasks.reporting import reporting
 from sft_core.tasks.runners import results, task_runner
 
+T = TypeVar("T")
+
 
 @flow(name="sft-prepare", persist_result=False)
-def prepare_flow(recipe: Recipe, dask: str | None = None, dry_run: bool = False, force: bool = False) -> Summary:
+def prepare_flow(
+    recipe: Recipe, dask: str | None = None, dry_run: bool = False, force: bool = False, rebuild: bool = False
+) -> Summary:
     """Build a dataset, and publish it if it differs from the latest version.
 
     Args:
@@ -29,30 +39,38 @@ def prepare_flow(recipe: Recipe, dask: str | None = None, dry_run: bool = False,
         dask: The address of a Dask scheduler. Default: the cores of this machine.
         dry_run: Give the summary and the ledger, but write no shard and publish nothing.
         force: Publish past a gate, or after a rollback.
+        rebuild: Use no cache.
     """
     tasks.check(quoted(recipe))
     with (
         reporting(),
-        lease(Store(recipe.out), "build"),
         task_runner(recipe.workers, dask),
         artifacts.showing_progress({"encode": 70, "shard": 30}),
     ):
-        return _build(recipe, dry_run, force)
+        return _build(recipe, Start.now(Store(recipe.out)), dry_run, force, rebuild)
 
 
 @replanning
-def _build(recipe: Recipe, dry_run: bool, force: bool) -> Summary:
-    plan = tasks.plan(quoted(recipe))
-    with workers.skipped_if(plan.is_small):
-        return _run(plan, dry_run, force)
+def _build(recipe: Recipe, start: Start, dry_run: bool, force: bool, rebuild: bool) -> Summary:
+    with lease(store := Store(recipe.out), "build"):
+        inputs = tasks.inputs(quoted(recipe), quoted(start), rebuild)
+
+        # The users' transforms, and then the record stages, fused over each partition. Rows go to the cache.
+        with transforming(inputs, partial(_map_over_files, tasks.transform, store)) as transformed:
+            plan = tasks.plan(quoted(transformed))
+            with workers.skipped_if(plan.is_small):
+                _map_over_files(tasks.encode, store, plan.workloads)
+        with workers.skipped_if(plan.is_small):
+            return _select_and_publish(plan, dry_run, force)
 
 
-def _run(plan: Plan, dry_run: bool, force: bool) -> Summary:
-    # The record stages, fused over each partition. Rows go to the cache.
-    with spooling(plan.setup.store, plan.workloads, lambda file: tasks.spool.submit(file).result) as ready:
-        encoding = (tasks.encode.submit(workload) for workload in ready)
-        results(encoding, "encode", [workload.size for workload in plan.workloads])
+def _map_over_files(task: Task[[Workload], T], store: Store, workloads: list[Workload]) -> list[T]:
+    with spooling(store, workloads, lambda file: tasks.spool.submit(file).result) as ready:
+        submitted = (task.submit(workload) for workload in ready)
+        return results(submitted, task.name, [workload.size for workload in workloads])
 
+
+def _select_and_publish(plan: Plan, dry_run: bool, force: bool) -> Summary:
     # The frame stages, one after another, over the keys of all records.
     selection = tasks.keys(quoted(plan))
     for stage in plan.setup.frame_stages:

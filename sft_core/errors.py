@@ -2,9 +2,14 @@
 
 import importlib.util
 
+from sft_core.escapes import escaped
+
 
 class SftError(Exception):
     """Something that the user can fix: a bad setting, a missing file, damaged data."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(escaped(message))  # It may quote users' text, and a traceback would print that raw.
 
 
 class TransientError(SftError):

@@ -63,6 +63,7 @@ def show_build(summary: Summary, dry_run: bool) -> None:
     artifacts.create_table_artifact(stages, key="stages", description="Rows through each stage")
     records = summary.records
     outcome = "A dry run for" if dry_run else "Published at" if summary.published else "Already the latest at"
+    outcome = f"Superseded by {summary.superseded_by} at" if summary.superseded_by else outcome
     lines = [
         f"# Version {summary.version}",
         f"{outcome} {_literal(summary.url)}.",

@@ -9,13 +9,16 @@ from sft_core.config.recipe import Recipe, complete_sources
 from sft_core.errors import SftError
 from sft_core.pipeline import publish as publishing
 from sft_core.pipeline import workers
+from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Partition, Workload, encode_partitions
 from sft_core.pipeline.plan import Plan, make_plan
 from sft_core.pipeline.publish import Draft, Summary
 from sft_core.pipeline.selection import Selection, read_keys, run_frame_stage
 from sft_core.pipeline.setup import check_reachable
 from sft_core.pipeline.spools import write_spool
+from sft_core.pipeline.transforms import transform_partitions
 from sft_core.stages.frames import FrameStage
+from sft_core.stages.ingest.transformed import Transformed
 from sft_core.stages.shard import ShardJob, Written, write_shard
 from sft_core.store.diff import Diff, diff
 from sft_core.store.ledgers import read_to_compare
@@ -36,9 +39,19 @@ def check(recipe: Recipe) -> None:
     check_reachable(recipe)
 
 
+@step("inputs")
+def inputs(recipe: Recipe, start: Start, rebuild: bool) -> Inputs:
+    return list_inputs(recipe, Store(recipe.out), start, rebuild=rebuild)
+
+
+@step("transform")
+def transform(workload: Workload) -> list[Transformed]:
+    return workers.submit(transform_partitions, workload)()
+
+
 @step("plan")
-def plan(recipe: Recipe) -> Plan:
-    planned = make_plan(recipe, Store(recipe.out))
+def plan(listed: Inputs) -> Plan:
+    planned = make_plan(listed)
     get_run_logger().info("%d input files, and %d tasks to encode them.", len(planned.files), len(planned.workloads))
     return planned
 
@@ -75,7 +88,7 @@ def shard(job: ShardJob) -> Written:
 
 @step("dry-run")
 def end_dry_run(planned: Plan, drafted: Draft) -> Summary:
-    return _shown(publishing.end_dry_run(planned, drafted), dry_run=True)
+    return _shown(publishing.end_dry_run(planned, drafted), drafted, dry_run=True)
 
 
 @step("publish")
@@ -88,10 +101,9 @@ def publish(planned: Plan, drafted: Draft, written: list[Written], force: bool) 
         artifacts.show_diff(_changes(store, planned.previous, drafted.version))
     if not events.announce_if_owed(store):
         summary.warnings.append("Prefect did not take the event that starts training. The next run sends it.")
-    get_run_logger().info(
-        "Published %s." if summary.published else "Nothing new: %s is still the latest.", summary.version
-    )
-    return _shown(summary, dry_run=False)
+    outcome = "Published %s." if summary.published else "Nothing new: %s is still the latest."
+    get_run_logger().info(outcome, summary.superseded_by or summary.version)
+    return _shown(summary, drafted, dry_run=False)
 
 
 def _changes(store: Store, old: str | None, new: str) -> Diff | None:
@@ -100,8 +112,10 @@ def _changes(store: Store, old: str | None, new: str) -> Diff | None:
     return None
 
 
-def _shown(summary: Summary, dry_run: bool) -> Summary:
-    for warning in summary.warnings:
+def _shown(summary: Summary, drafted: Draft, dry_run: bool) -> Summary:
+    """Prefect stores logs and artifacts, so they get the warnings that quote no unused field."""
+    warnings = [*drafted.counts.warnings, *summary.warnings[len(drafted.shown_warnings) :]]
+    for warning in warnings:
         get_run_logger().warning("%s", warning)
-    artifacts.show_build(summary, dry_run)
+    artifacts.show_build(summary.model_copy(update={"warnings": warnings}), dry_run)
     return summary

@@ -58,7 +58,7 @@ def build(tmp_path_factory):
 
     def run(values=None, tokenizer="smol", read=True, fast=True, stages=STAGES, recipe_type=Recipe, **settings):
         number = next(numbers)
-        flags = {name: settings.pop(name, False) for name in ("dry_run", "force")}
+        flags = {name: settings.pop(name, False) for name in ("dry_run", "force", "rebuild")}
         sources = [write_jsonl(folder / f"{number}.jsonl", values)] if values is not None else None
         defaults = {"sources": sources, "out": folder / str(number), "val_fraction": 0, "max_reject_fraction": 1}
         tokenizer = tokenizer if "/" in str(tokenizer) else tokenizer_path(tokenizer)

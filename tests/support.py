@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 import os
 import subprocess
@@ -9,13 +10,14 @@ import sys
 from functools import cache
 from itertools import groupby
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from filelock import FileLock
 
-from sft_core import open_dataset, progress
+from sft_core import cli, open_dataset, progress
 from sft_core.store import remote
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
@@ -150,13 +152,32 @@ class Built:
 _tokenizers = {}
 
 
-def sft(*arguments, status=0, env=None, cwd=None):
-    """Run the command line as a user does."""
-    command = [*SFT, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=600)
+def sft(*arguments, status=0, env=None, cwd=None, own_process=False):
+    """Run the command line. Only a command that uses Prefect gets a process of its own, unless that is the point."""
+    words = list(map(str, arguments))
+    uses_prefect = words[0] in ("prepare", "train", "serve", "deploy") and not {"--direct", "--help"} & set(words)
+    if own_process or uses_prefect:
+        environment = os.environ | (env or {})
+        done = subprocess.run([*SFT, *words], capture_output=True, text=True, env=environment, cwd=cwd, timeout=600)
+    else:
+        done = _sft_in_this_process(words, env or {}, cwd or ".")
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def _sft_in_this_process(words, env, cwd):
+    with (
+        mock.patch.dict(os.environ, {name: str(value) for name, value in env.items()}),
+        mock.patch.object(sys, "argv", ["sft", *words]),
+        mock.patch("sft_core.pipeline.workers.skip_slow_imports"),  # It would hide torch from all later tests.
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.run()
+    return subprocess.CompletedProcess(words, ending.value.code or 0, out.getvalue(), err.getvalue())
 
 
 def tiny_model(folder, tokenizer="smol", **options):

@@ -31,13 +31,12 @@ ONLY_SHORT_TEXT = {
 }
 BUILT_AT_RUN_TIME = {
     ("config.template", "control"): "a choice of fixed strings",
+    ("stages.encode.targets", "re.escape"): "a choice of fixed strings",
     ("stages.encode.tokens.controls", "re.escape"): "a choice of fixed strings",
     ("stages.encode.templates.export", "values"): "a choice of fixed strings, in our own template",
     ("stages.ingest.layouts", ""): "they see the names of files",
     ("stages.ingest.sniff", "magic"): "fixed bytes at a fixed place",
 }
-STILL_SLOW = {r"\s*---\s*?\n(.*?)\n---"}
-"""Quadratic in the blank lines of a dataset card whose header is never closed."""
 SEARCHES = ("search", "finditer", "findall", "split", "sub", "subn")
 USES = ("match", "fullmatch", *SEARCHES)
 FLAGS_AT = {"compile": 1, "sub": 4, "subn": 4, "split": 3}
@@ -181,7 +180,6 @@ def test_no_pattern_that_sees_long_text_is_slower_than_linear():
     names = [name for name in modules() if not any(f"{name}.".startswith(f"{short}.") for short in ONLY_SHORT_TEXT)]
     found = [(name, *pattern) for name in names for pattern in patterns_of(name)]
     assert len(found) > 50
-    found = [entry for entry in found if entry[2].pattern not in STILL_SLOW]
     assert [(name, line, pump) for name, line, pattern, use in found if (pump := slow_input(pattern, use))] == []
 
 

@@ -1,11 +1,15 @@
 """What users rely on: the public surface, and the files that earlier releases stored."""
 
 import dataclasses
+import importlib.metadata
 import inspect
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
+import tokenizers
 import typer.main
 from pydantic import BaseModel
 
@@ -19,9 +23,10 @@ from sft_core.pipeline import prepare as direct
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
 from sft_core.store.upkeep import verify
-from tests.support import ROOT, stored_rows
+from tests.support import ROOT, sft, stored_rows, write_jsonl
 
 STORED = ROOT / "tests" / "stored" / "format-1"
+SETTINGS = {*Recipe.model_fields, *sft_core.Training.model_fields}
 
 
 def parameters(owner, function):
@@ -58,8 +63,31 @@ def surface():
         yield from (f"sft {name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts)
 
 
-def test_the_public_surface_is_the_frozen_one():
-    assert list(surface()) == (ROOT / "tests" / "surface.txt").read_text("utf-8").splitlines()
+def is_shown(line, manual):
+    """Whether the manual's code has its last name. An option is shown by the setting of its name too."""
+    name = re.sub(r"( = |=).*|\)$", "", line)
+    if name.startswith("sft "):
+        flag = name.split()[2]
+        is_setting = flag.removeprefix("--").removeprefix("no-").replace("-", "_") in SETTINGS
+        return flag.startswith("--") and (is_setting or flag in manual)
+    return re.findall(r"\w+", name)[-1] in manual
+
+
+def test_the_surface_that_the_manual_shows_is_the_frozen_one():
+    text = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    manual = {*re.findall(r"--[\w-]+", code), *re.findall(r"\w+", code)}
+    shown = [line for line in surface() if is_shown(line, manual)]
+    assert shown == (ROOT / "tests" / "surface.txt").read_text("utf-8").splitlines()
+
+
+def test_the_version_is_that_of_the_package():
+    assert sft("--version").stdout == f"sft-core {importlib.metadata.version('sft-core')}\n"
+
+
+@pytest.mark.parametrize("command", ["preview", "chunk", "export"])
+def test_a_command_with_no_flow_has_no_direct(command):
+    assert "No such option" in sft(command, "a", "--direct", status=2).stderr
 
 
 @pytest.fixture
@@ -79,3 +107,59 @@ def test_a_recipe_of_format_1_still_gives_the_stored_rows(stored):
     direct.build(Recipe.from_file("recipe.yaml", out="again"))
     for split in ("train", "val"):
         assert stored_rows("again", split) == stored_rows("dataset", split)
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """What release 90538a5 stored."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("90538a5"), tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text("utf-8"))
+
+
+def test_a_dataset_of_the_second_release_opens_whole_with_its_history(second):
+    store, versions = Store("dataset"), second["versions"]
+    assert [verify(store, read_manifest(store, version)) for version in versions.values()] == [{}] * 3
+    assert [open_dataset("dataset", name).version for name in ("first", None)] == [
+        versions["first"],
+        versions["latest"],
+    ]
+    rows, tokenizer = (
+        stored_rows("dataset", "train") + stored_rows("dataset", "val"),
+        open_dataset("dataset").tokenizer(),
+    )
+    assert [tokenizer.decode(row["input_ids"]) for row in rows] == second["texts"]
+    assert json.loads(sft("diff", "dataset", "latest", "unpublished", "--json").stdout)["removed"] == 23
+    assert len(sft("rejects", "dataset", "--unpublished").stdout.splitlines()) == 1
+
+
+def test_its_report_is_replaced_and_shows_no_ignored_value(second):
+    assert "note 0" in Path("report.html").read_text("utf-8")
+    sft("inspect", "dataset", "--report", "report.html")
+    assert "note 0" not in Path("report.html").read_text("utf-8") + sft("inspect", "dataset").stdout
+
+
+def test_its_recipe_gives_the_same_texts_and_sides_in_the_published_ids(second):
+    direct.build(Recipe.from_file("recipe.yaml", out="again"))
+    old, new = ([row for split in ("train", "val") for row in stored_rows(url, split)] for url in ("dataset", "again"))
+    assert [(row["origin"], row["split"], row["n"]) for row in new] == [(r["origin"], r["split"], r["n"]) for r in old]
+    published = tokenizers.Tokenizer.from_file("model/tokenizer.json")
+    assert [row["input_ids"] for row in new] == [published.encode(text).ids for text in second["texts"]]
+    assert new[0]["input_ids"] != old[0]["input_ids"]
+
+
+def test_its_rollback_holds_the_rows_after_gc(second):
+    """The tokenizer that it stored gives its rows again."""
+    sft("gc", "dataset", "--keep", 1)
+    write_jsonl("raw.jsonl", [{"n": n} for n in [*range(30), 0]])
+    (tokenizer,) = Path("dataset/tokenizers").iterdir()
+    shutil.copytree(tokenizer, "own")
+    Path("own/tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend", "eos_token": "<eos>"}')
+    with pytest.raises(sft_core.SftError, match=f"it has the rows of {second['versions']['rolled_back']}"):
+        direct.build(Recipe.from_file("recipe.yaml", tokenizer="own"))
+
+
+def test_a_stored_hold_and_receipt_are_honoured(stored):
+    shutil.copytree(STORED.with_name("holds-and-receipts"), ".", dirs_exist_ok=True)
+    with pytest.raises(sft_core.SftError, match="it has the rows of"):
+        direct.build(Recipe.from_file("recipe.yaml", out="held", max_length=47))
+    sft("export", "--recipe", "recipe.yaml", "--out", "exported")

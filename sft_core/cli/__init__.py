@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from typing import Annotated
 
 import typer
 
@@ -44,6 +45,23 @@ for command in (
     deploying.deploy,
 ):
     app.command("eval" if command is training.evaluate else None, cls=GroupedCommand)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"sft-core {version('sft-core')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _sft(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version of sft-core.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

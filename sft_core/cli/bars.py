@@ -15,7 +15,7 @@ _LOG_SECONDS = 10
 
 @contextlib.contextmanager
 def showing_progress(console: Console, first: str) -> Iterator[None]:
-    columns = SpinnerColumn(), TextColumn("{task.description:8}"), BarColumn(24), TaskProgressColumn()
+    columns = SpinnerColumn(), TextColumn("{task.description:9}"), BarColumn(24), TaskProgressColumn()
     columns += TimeRemainingColumn(), TextColumn("{task.fields[detail]}")  # type: ignore[assignment]
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
     task, logged = bars.add_task(first, total=None, detail=""), time.monotonic()
@@ -51,6 +51,6 @@ def _detail(event: progress.Event, done: float, total: float, seconds: float) ->
     if event.metrics:
         loss, rate = event.metrics["loss"], event.metrics["tokens_per_second"]
         return f"step {done:,.0f}/{total:,.0f}  loss {loss:.4f}  {rate:,.0f} tokens/s"
-    if event.stage == "encode":
+    if event.stage in ("transform", "encode"):
         return f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB  {done / 1e6 / seconds:,.1f} MB/s"
     return f"{done:,.0f}/{total:,.0f} shards"

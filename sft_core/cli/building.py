@@ -10,14 +10,11 @@ from pydantic_core import to_json
 from typer import Option
 
 from sft_core.cli import options
-from sft_core.cli.options import Dask, Direct, Json, RecipeValues, takes_data_options
+from sft_core.cli.options import Dask, Direct, Json, Overwrite, RecipeValues, takes_data_options
 from sft_core.config.recipe import Recipe
 from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.schema import recipe_schema
 from sft_core.errors import SftError
-
-NoFlow = Annotated[bool, Option("--direct", hidden=True)]
-"""Accepted and without effect, so that the options of `prepare` can be reused as they are."""
 
 
 @takes_data_options
@@ -25,7 +22,6 @@ def preview(
     given: RecipeValues,
     rows: Annotated[int, Option(min=1, help="Rows to show of each source.")] = 3,
     json: Json = False,
-    direct: NoFlow = False,
 ) -> None:
     """Show the first rows with their loss mask.
 
@@ -65,6 +61,7 @@ def prepare(
     dask: Dask = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Give the summary and the ledger, and publish nothing.")] = False,
     force: Annotated[bool, Option("--force", help="Publish past a gate, or after a rollback.")] = False,
+    rebuild: Annotated[bool, Option("--rebuild", help="Use no cache.")] = False,
     json: Json = False,
 ) -> None:
     """Build Parquet shards, and publish them as a new version."""
@@ -85,18 +82,19 @@ def prepare(
 
             workers.skip_slow_imports()
             with workers.pool(recipe.workers):
-                summary = build(recipe, dry_run=dry_run, force=force)
+                summary = build(recipe, dry_run=dry_run, force=force, rebuild=rebuild)
         else:
             run = flow_runner()
             from sft_core.flows import prepare_flow
 
-            summary = run(prepare_flow, recipe, dask, dry_run, force)
+            summary = run(prepare_flow, recipe, dask, dry_run, force, rebuild)
     terminal.show_warnings(err, summary.warnings)
     if json:
         print(summary.model_dump_json(indent=2))
         return
     terminal.show_counts(out, summary)
     label = "Dry run: nothing published of" if dry_run else "Published" if summary.published else "Nothing new: still"
+    label = "Superseded: did not publish" if summary.superseded_by else label
     took = f"{summary.version} at {recipe.out} ({time.monotonic() - started:.1f} s)"
     terminal.say(out, took, f"\n{label} ", "bold green")
     for command in _next_commands(recipe, bool(summary.records.rejected or summary.records.dropped_parts), dry_run):
@@ -115,9 +113,9 @@ def _next_commands(recipe: Recipe, has_losses: bool, dry_run: bool) -> Iterator[
 @takes_data_options
 def chunk(
     given: RecipeValues,
-    with_origin: Annotated[bool, Option("--with-origin", help="Add each chunk's document, to group by.")] = False,
+    with_origin: Annotated[bool, Option("--with-origin", help="Add each chunk's file and line.")] = False,
     json: Json = False,
-    direct: NoFlow = False,
+    force: Overwrite = False,
 ) -> None:
     """Cut parallel text into aligned chunks that fit.
 
@@ -128,13 +126,13 @@ def chunk(
 
     skip_slow_imports()
     recipe = given.recipe()
-    summary = write_chunks(recipe, with_origin)
+    summary = write_chunks(recipe, with_origin, force)
     written = f"{summary.chunks:,} chunks of {summary.records.kept:,} documents"
     _show_written(summary, json, written, recipe.out, rejects_name(recipe.out))
 
 
 @takes_data_options
-def export(given: RecipeValues, json: Json = False, direct: NoFlow = False) -> None:
+def export(given: RecipeValues, json: Json = False, force: Overwrite = False) -> None:
     """Write the kept records as OpenAI messages, or as text.
 
     They go to train.jsonl and val.jsonl in the folder --out, on the sides that `prepare` gives them.
@@ -144,7 +142,7 @@ def export(given: RecipeValues, json: Json = False, direct: NoFlow = False) -> N
 
     skip_slow_imports()
     recipe = given.recipe()
-    summary = ending.export(recipe)
+    summary = ending.export(recipe, force)
     written = f"{summary.lines['train']:,} training and {summary.lines['val']:,} validation records"
     _show_written(summary, json, written, recipe.out, f"{recipe.out.rstrip('/')}/{ending.REJECTS}")
 

@@ -11,7 +11,7 @@ from sft_core.store.ledgers import read_to_compare
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
 
-Named = Annotated[str, Argument(help="A version, the start of one, a tag, or latest.")]
+Named = Annotated[str, Argument(help="A version, 4 or more of its first digits, a tag, or latest.")]
 
 
 def diff(url: Url, old: Named, new: Named, json: Json = False) -> None:
@@ -41,7 +41,10 @@ def tag(
         versions.untag(Store(url), version, name)
         print(f"Removed the tag {name}.")
     else:
-        print(f"Tagged {versions.tag(Store(url), version, name)} as {name}.")
+        tagged, before = versions.tag(Store(url), version, name)
+        print(
+            f"Tagged {tagged} as {name}." + (f" The tag moved from {before}." if before not in (None, tagged) else "")
+        )
 
 
 def rollback(url: Url, version: Named) -> None:
@@ -49,7 +52,7 @@ def rollback(url: Url, version: Named) -> None:
     latest, held = versions.roll_back(Store(url), version)
     print(f"{latest} is the latest.")
     if held:
-        print(f"A build that gives {' or '.join(held)} again publishes it only with --force.")
+        print(f"A build that gives the rows of {' or '.join(held)} again publishes them only with --force.")
 
 
 def verify(url: Url, version: Version = None) -> None:
@@ -66,7 +69,7 @@ def verify(url: Url, version: Version = None) -> None:
 
 def gc(
     url: Url,
-    keep: Annotated[int, Option(min=1, help="How many of the newest versions to keep, beside tagged ones.")],
+    keep: Annotated[int, Option(min=1, help="How many of the newest versions to keep, beside those tagged or in use.")],
     dry_run: Annotated[bool, Option("--dry-run", help="List what would go, and remove nothing.")] = False,
 ) -> None:
     """Remove old versions, and the files that only they need."""

@@ -23,9 +23,10 @@ def _url(value: str) -> str:
 
 
 Url = Annotated[str, Argument(metavar="URL", help="The dataset: a local folder or s3://bucket/prefix.", callback=_url)]
-Version = Annotated[str | None, Option(help="A version, the start of one, or a tag. Default: the latest.")]
+Version = Annotated[str | None, Option(help="A version, 4 or more of its first digits, or a tag. Default: the latest.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Direct = Annotated[bool, Option("--direct", help="Run without Prefect.")]
+Overwrite = Annotated[bool, Option("--force", help="Overwrite a file that this command did not write.")]
 Dask = Annotated[str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")]
 
 
@@ -96,6 +97,7 @@ def _recipe_values(
     chunk_lines: Annotated[str | None, _data("chunk_lines", metavar="N|mixed")] = None,
     records: Annotated[str | None, _data("records", metavar="PATH")] = None,
     transform: Annotated[str | None, _data("transform", metavar="FILE.py:NAME")] = None,
+    transform_cache: Annotated[str | None, _data("transform_cache", metavar="TEXT")] = None,
     where: Annotated[str | None, _data("where", metavar="CONDITION")] = None,
     keep: Annotated[
         list[str] | None, _data("keep", "A column to carry into the shards. Repeat for more.", metavar="COLUMN")
@@ -104,6 +106,7 @@ def _recipe_values(
         list[str] | None,
         _data("reject_on", "mojibake, html, loop, echo, refusal or secret. Repeat for more.", metavar="CHECK"),
     ] = None,
+    keep_secrets: Annotated[bool | None, _data("keep_secrets", "", "--keep-secrets")] = None,
     near_dedup: Annotated[float | None, _data("near_dedup")] = None,
     decontaminate: Annotated[
         list[str] | None, _data("decontaminate", "A benchmark to keep out. Repeat for more.", metavar="INPUT")

@@ -1,16 +1,16 @@
 """The commands that show a published dataset."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import orjson
 from typer import Option
 
-from sft_core.cli.options import Json, Url, Version
+from sft_core.cli.options import Json, Overwrite, Url, Version
 from sft_core.config.recipe import Side
 from sft_core.data.rows import as_lists
 from sft_core.errors import SftError
+from sft_core.escapes import escaped_json
 from sft_core.loader.dataset import open_dataset
 from sft_core.store.ledgers import UNPUBLISHED, StoredLedger, Unpublished
 from sft_core.store.manifest import list_tags, list_versions, read_if_whole, read_manifest, read_stored
@@ -21,7 +21,8 @@ def inspect(
     url: Url,
     version: Version = None,
     origin: Annotated[str | None, Option(metavar="FILE:LINE", help="Show the rows of one input record.")] = None,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")] = None,
+    report: Annotated[str | None, Option(metavar="FILE.html", help="Write a self-contained report.")] = None,
+    force: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Summarise a version, show a record, or write a report."""
@@ -30,9 +31,9 @@ def inspect(
     store, out = Store(url), terminal.make_console()
     manifest = read_manifest(store, version)
     if report:
-        from sft_core.report.page import render_report
+        from sft_core.report.page import write_report
 
-        Store(report.parent).write(report.name, render_report(store, manifest).encode())
+        write_report(store, manifest, report, force)
         terminal.say(terminal.make_console(stderr=True), f"Wrote {report}.")
     if origin:
         found = list(rows.rows_from(store, manifest, origin))
@@ -77,12 +78,10 @@ def rejects(
     source: Annotated[str | None, Option(help="Only this one, by its name.")] = None,
 ) -> None:
     """Print every loss, as JSON Lines."""
-    from sft_core.report.spans import printable_json
-
     store = Store(url)
     for line in _ledger(store, version, unpublished).lines(store, source):
         if reason is None or orjson.loads(line)["reason"] == reason:
-            sys.stdout.write(printable_json(line.decode()))
+            sys.stdout.write(escaped_json(line.decode()))
 
 
 def _ledger(store: Store, version: str | None, unpublished: bool) -> StoredLedger:

@@ -18,6 +18,7 @@ from sft_core.config.training import Training
 from sft_core.errors import check_format
 
 RECIPE_FORMAT = 1
+_VAL_FRACTION, _MAX_VAL = 0.025, 50
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "paragraphs", "lines", "tmx"]
 Overlong = Literal["split", "truncate", "drop"]
 TrainOn = Literal["all-turns", "last-turn", "everything"]
@@ -59,6 +60,8 @@ class Reading(Settings):
     """The path to the records inside each object, such as data.paragraphs.qas."""
     transform: FunctionSetting | None = None
     """A function that rewrites each record, as tools.py:fix or package.module:fix."""
+    transform_cache: Annotated[str, Field(coerce_numbers_to_str=True, min_length=1)] | None = None
+    """Your word that the transform's output changes only with this text, such as v3. It then runs once a record."""
     where: str | None = None
     """A SQL condition that a record must meet, such as score >= 4 and lang = 'en'."""
     config: ColumnName | None = None
@@ -69,6 +72,8 @@ class Reading(Settings):
     """Columns that are unused on purpose, and so get no warning."""
     pretemplated: bool | None = None
     """The text already holds the model's control tokens, which are real and are not stripped."""
+    keep_secrets: bool | None = None
+    """Trains records that hold a key or token, which are otherwise rejected."""
     anonymous: bool | None = None
     """Reads a public bucket with no keys."""
     profile: ColumnName | None = None
@@ -156,7 +161,8 @@ class Gates(Settings):
     """What a new version must meet. Each is a fraction of the latest version."""
 
     max_shrink: float | None = Field(None, ge=0, le=1)
-    """With `max_growth`, of the trained tokens in training: overall, and of each source."""
+    """With `max_growth`, of the trained tokens in training: overall, and of each source. Under an unchanged recipe,
+    the default is 0.5."""
     max_growth: float | None = Field(None, ge=0)
     max_val_change: float | None = Field(None, ge=0)
     """Of the validation rows: those that came, or those that went, whichever are more."""
@@ -208,9 +214,9 @@ class Recipe(Reading):
     """The size of the training set. Default: with shares, the largest mix that repeats nothing."""
     mix_by: MixBy = "tokens"
     """What `share` and `tokens` count."""
-    val_fraction: float = Field(0.025, ge=0, le=1)
-    max_val: int = Field(50, ge=0)
-    """The most validation groups of a source. 0: no cap."""
+    val_fraction: float = Field(_VAL_FRACTION, ge=0, le=1)
+    max_val: int | None = Field(None, ge=0)
+    """The most validation groups of a source. 0: no cap. Default: 50 at the default val_fraction, and else no cap."""
     seed: int = Field(666, ge=0, lt=2**63)
     max_reject_fraction: float = Field(0.1, ge=0, le=1)
     gates: Gates | None = None
@@ -257,6 +263,13 @@ class Recipe(Reading):
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
         """Read a YAML recipe. Relative paths in it start from the working directory."""
         return validate(cls, read_recipe_file(path) | overrides, str(path))
+
+
+def validation_cap(val_fraction: float, max_val: int | None) -> int:
+    """0 is no cap. Whoever chooses a fraction gets it."""
+    if max_val is None:
+        return _MAX_VAL if val_fraction == _VAL_FRACTION else 0
+    return max_val
 
 
 def complete_sources(recipe: Recipe) -> list[Source]:

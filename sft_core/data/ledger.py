@@ -28,6 +28,8 @@ class Loss(NamedTuple):
     detail: str
     whole: bool
     """True for a rejected record, False for a part dropped from a record."""
+    share: float
+    """How much of the record's answers is lost: 1 for a reject."""
 
 
 class Flag(NamedTuple):
@@ -73,10 +75,11 @@ class Ledger:
     warnings: list[str] = field(default_factory=list)
 
     def reject(self, record: Record | Place, error: RecordError) -> None:
-        self.losses.append(Loss(record.line, record.number, error.reason, storable(error.detail), True))
+        self.losses.append(Loss(record.line, record.number, error.reason, storable(error.detail), True, 1.0))
 
-    def drop_part(self, record: Record, reason: str, detail: str) -> None:
-        self.losses.append(Loss(record.line, record.number, reason, storable(detail), False))
+    def drop_part(self, record: Record, reason: str, detail: str, share: float = 0.0) -> None:
+        """`share` is for answers that are lost without the user's asking. It counts towards the limit on rejects."""
+        self.losses.append(Loss(record.line, record.number, reason, storable(detail), False, share))
 
     def flag(self, record: Record, check: str, excerpt: str) -> None:
         self.flagged[check] += 1
@@ -104,13 +107,14 @@ class Ledger:
         for message in other.warnings:
             self.warn(message)
 
-    def all_warnings(self) -> list[str]:
-        """With those about unused fields, of which the first few have a warning each."""
+    def all_warnings(self, with_values: bool = True) -> list[str]:
+        """With those about unused fields, of which the first few have a warning each. Advice may quote a value too."""
         suspects = [(path, unused) for path, unused in self.unused_fields.items() if unused.advice]
         found = list(self.warnings)
         for path, unused in suspects[:_FIELD_WARNINGS]:
+            advice = f"It holds {unused.example}. {unused.advice}" if with_values else "`sft preview` has advice."
             silence = f"If it is not needed, say so with ignore: [{as_yaml(path)}]."
-            found.append(f'"{path}" is not used. It holds {unused.example}. {unused.advice} {silence}')
+            found.append(f'"{path}" is not used. {advice} {silence}')
         if others := [as_yaml(path) for path, _ in suspects[_FIELD_WARNINGS:]]:
             names = ", ".join(others[:_MOST_NAMES])
             found.append(f"{len(others)} more field(s) are not used. Map them, or set ignore: [{names}].")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Literal
 
 LINE_END = re.compile(r"\r\n|\r|\n")
@@ -11,6 +12,15 @@ Variables = dict[str, Any] | None
 """For a Jinja template."""
 Notes = dict[str, str]
 """Parts dropped from a record that is kept, as reason: detail."""
+
+
+class Pin(IntEnum):
+    """The split that a record's own column, or the name of its file, gives it. Where they differ, the higher holds."""
+
+    NONE = 0
+    TRAIN = 1
+    VAL = 2
+    TEST = 3
 
 
 @dataclass(slots=True)
@@ -45,6 +55,7 @@ class Record:
     """Counts the records of a partition from 0, of which a line can hold several. The chunks of a document share it."""
     group: str | None = None
     """What ties this record to others on one side of the split. None: its content does."""
+    pin: Pin = Pin.NONE
     digest: bytes = b""
     """Set by cleaning: 16 bytes that identify the content, then 8 for the group, and 8 for the user turns."""
     openings: Sequence[int] = (0,)

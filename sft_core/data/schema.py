@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from sft_core.data.records import Record
 from sft_core.data.rows import Rows, ids_of, labels_of
+from sft_core.data.targets import Targets
 
 KEYS = pa.schema(
     {
@@ -17,6 +18,9 @@ KEYS = pa.schema(
         "asked": pa.uint64(),  # With the next two, what finds a record's twins.
         "whole": pa.uint64(),
         "openings": pa.large_list(pa.uint64()),
+        "pin": pa.uint8(),
+        "targets": pa.large_list(pa.uint64()),  # With their sizes, what finds an answer that lies on both sides.
+        "target_sizes": pa.large_list(pa.int32()),
         "length": pa.int32(),
         "trained": pa.int32(),
         "seams": pa.int32(),
@@ -28,11 +32,18 @@ ROW = KEYS.append(pa.field("tokens", pa.large_list(pa.int32())))
 _FURTHER = "+"
 """Starts the name of such a column until then, so that none can be taken for one of ours."""
 LOSSES = pa.schema(
-    {"line": pa.int64(), "number": pa.uint32(), "reason": pa.string(), "detail": pa.string(), "whole": pa.bool_()}
+    {
+        "line": pa.int64(),
+        "number": pa.uint32(),
+        "reason": pa.string(),
+        "detail": pa.string(),
+        "whole": pa.bool_(),
+        "share": pa.float64(),
+    }
 )
 
 
-def row_table(rows: Rows, records: list[Record]) -> pa.Table:
+def row_table(rows: Rows, records: list[Record], targets: Targets) -> pa.Table:
     """`records` has the record of each row."""
     high, low, group, asked = np.frombuffer(b"".join([record.digest for record in records]), ">u8").reshape(-1, 4).T
     is_first = [record is not before for before, record in zip([None, *records], records, strict=False)]
@@ -45,6 +56,9 @@ def row_table(rows: Rows, records: list[Record]) -> pa.Table:
         "asked": asked.astype(np.uint64),
         "whole": [record.openings[-1] for record in records],
         "openings": [record.openings[:-1] if first else () for record, first in zip(records, is_first, strict=True)],
+        "pin": np.array([record.pin for record in records], np.uint8),
+        "targets": targets.hashes,
+        "target_sizes": targets.sizes,
         "length": rows.lengths,
         "trained": rows.trained,
         "seams": rows.seams,

@@ -1,11 +1,12 @@
 """The books of a build: the counts that must balance, and the limit on rejects."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
 from sft_core.data.ledger import FLAGS_SHOWN, Ledger
 from sft_core.errors import SftError
+from sft_core.escapes import escaped
 from sft_core.pipeline.losses import Tally
 from sft_core.pipeline.selection import Selection
 from sft_core.pipeline.setup import Setup
@@ -23,25 +24,29 @@ from sft_core.store.manifest import (
 
 Splits = dict[str, SplitCounts]
 _FEWEST_TO_JUDGE = 20
+_FEWEST_LINES = 10
+"""Fewer over-long lines of parallel text are strays, and no sign that max_length is too low."""
 
 
 def faults(setup: Setup, ledger: Tally) -> Tally:
-    """The rejects that count towards `max_reject_fraction`."""
+    """The rejects and the lost answers that count towards `max_reject_fraction`."""
     stages = [*setup.sources[0].stages, *setup.frame_stages]
     by_design = {reason for stage in stages for reason in stage.by_design}
-    return ledger.where(lambda kind: kind.whole and kind.reason not in by_design)
+    if ledger.by_reason()["line_too_long"] < _FEWEST_LINES:
+        by_design.add("line_too_long")
+    return ledger.where(lambda kind: ledger.shares[kind] > 0 and kind.reason not in by_design)
 
 
 def check_rejects(setup: Setup, selection: Selection, ledger: Tally, latest: Manifest | None = None) -> None:
     """The limit holds for each source, and for each file that the `latest` version lacks."""
     limit, all_faults = setup.recipe.max_reject_fraction, faults(setup, ledger)
-    nothing_is_left = len(all_faults) == records_read(selection)
+    nothing_is_left = len(all_faults.where(lambda kind: kind.whole)) == records_read(selection)
     for number, source in enumerate(setup.sources):
         path, read = source.settings.path, records_read(selection, number)
         own = _of_source(all_faults, number)
         if read == 0:
             raise SftError(f"{path} is empty: it holds no records. Check the path, or export the data again.")
-        if len(own) > limit * read or nothing_is_left:
+        if own.records_lost > limit * read or nothing_is_left:
             raise _too_many(own, read, path, limit)
     if latest:
         _check_new_files(selection, all_faults, {file.path for file in latest.inputs}, limit)
@@ -51,20 +56,23 @@ def check_rejects(setup: Setup, selection: Selection, ledger: Tally, latest: Man
 
 
 def _check_new_files(selection: Selection, all_faults: Tally, known: set[str], limit: float) -> None:
-    read, lost = Counter[str](), Counter[str]()
+    read, lost = Counter[str](), defaultdict[str, float](float)
     for partition in selection.partitions:
         read[partition.file] += partition.entry.ledger.read
-    for kind, count in all_faults.counts.items():
-        lost[kind.file] += count
+    for kind in all_faults.counts:
+        lost[kind.file] += all_faults.shares[kind]
     judged = (file for file in lost if file not in known and read[file] >= _FEWEST_TO_JUDGE)
     if bad := next((file for file in judged if lost[file] > limit * read[file]), None):
         raise _too_many(all_faults.where(lambda kind: kind.file == bad), read[bad], f"the new file {bad}", limit)
 
 
 def _too_many(rejects: Tally, read: int, where: str, limit: float) -> SftError:
-    lines = [f"{len(rejects):,} of the {read:,} records in {where} were rejected, so nothing was published."]
-    lines += describe_faults(rejects)
-    if len(rejects) < read:
+    whole = len(rejects.where(lambda kind: kind.whole))
+    problem = f"{whole:,} of the {read:,} records in {where} were rejected"
+    if whole < len(rejects):
+        problem = f"{rejects.records_lost / read:.0%} of the answers in {where} were lost"
+    lines = [f"{problem}, so nothing was published.", *describe_faults(rejects)]
+    if whole < read:
         lines.append(f"Fix them, or raise --max-reject-fraction (now {limit:g}) to build without them.")
     return SftError("\n".join(lines))
 
@@ -104,21 +112,21 @@ def record_counts(selection: Selection, ledger: Tally, source: int | None = None
     return counts
 
 
-def warnings(setup: Setup, selection: Selection, ledger: Tally) -> list[str]:
+def warnings(setup: Setup, selection: Selection, ledger: Tally, with_values: bool = True) -> list[str]:
     found = [f"{source.name}: {text}" for source in setup.sources for text in source.warnings] + setup.warnings
     dropped = ledger.where(lambda kind: not kind.whole and kind.reason.endswith("_dropped"))
     for number, source in enumerate(setup.sources):
-        texts = source.warnings_from(_findings(selection, number))
+        texts = source.warnings_from(_findings(selection, number), with_values)
         own = _of_source(dropped, number)
         texts += [f"{reason}: {own.examples_of(reason)[0][0]}" for reason in own.by_reason()]
         found += [f"{source.name}: {text}" for text in texts]
     totals = _findings(selection)
     found += [text for stage in setup.sources[0].stages for text in stage.warnings_for_all(totals)]
-    return found + selection.build.warnings
+    return list(map(escaped, found + selection.build.warnings))
 
 
 def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits]) -> Counts:
-    """`splits` has an item for each source."""
+    """`splits` has an item for each source. The warnings are for storing, and so quote no unused field."""
     sources = {
         source.name: _source_counts(selection, ledger, number, splits[number])
         for number, source in enumerate(setup.sources)
@@ -132,7 +140,8 @@ def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits
         sources=sources,
         stages=[*stages, StageCounts(name="shard", rows_in=rows, rows_out=rows)],
         seams=sum(int(partition.keys["seams"].sum()) for partition in selection.partitions),
-        warnings=warnings(setup, selection, ledger) + _empty_splits(totals, setup.recipe.val_fraction),
+        warnings=warnings(setup, selection, ledger, with_values=False)
+        + _empty_splits(totals, setup.recipe.val_fraction),
         **selection.build.counts,
     )
 

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import orjson
 
+from sft_core.config.fields import CHUNK_GROUP
 from sft_core.config.recipe import Recipe
 from sft_core.data.hashing import permutation
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import Record
+from sft_core.data.records import Pin, Record
 from sft_core.errors import RecordError, SftError
 from sft_core.pipeline import accounts
 from sft_core.pipeline.as_text import Kept, kept_as_text
 from sft_core.stages.base import RecordStage
 from sft_core.store.manifest import RecordCounts
-from sft_core.store.storage import Store
+from sft_core.store.outputs import folder_and_name
 
 
 @dataclass(frozen=True)
@@ -39,21 +40,21 @@ class _KeepChunkText(RecordStage):
                     fields = dict(zip(("src", "trg"), record.pair, strict=True))
                     if self.both_directions and record.languages:
                         fields |= zip(("src_lang", "trg_lang"), record.languages, strict=True)
-                    record.as_json = orjson.dumps((record.columns or {}) | fields)
+                    if record.pin:
+                        fields["split"] = record.pin.name.lower()
+                    record.pin, record.as_json = Pin.NONE, orjson.dumps((record.columns or {}) | fields)
                 else:
                     ledger.reject(record, RecordError("not_parallel", "it has no src and trg."))
             yield [record for record in records if record.pair]
 
 
-def write_chunks(recipe: Recipe, with_origin: bool) -> ChunkSummary:
+def write_chunks(recipe: Recipe, with_origin: bool, force: bool = False) -> ChunkSummary:
     """Write the chunks to `recipe.out`, shuffled, and what was lost beside them."""
-    folder, slash, name = recipe.out.rpartition("/")
-    out = Store(folder + slash or ".")
-    with kept_as_text(_without_sides_and_weights(recipe), _KeepChunkText, [out.url(name)]) as kept:
+    out, name = folder_and_name(recipe.out)
+    names = [name, rejects_name(name)]
+    with kept_as_text(_without_sides_and_weights(recipe), _KeepChunkText, out, names, force) as kept:
         _check_rejects(kept)
-        count = _shuffle(_lines(kept, with_origin), kept.scratch / "chunks", recipe.seed)
-        out.upload(name, kept.scratch / "chunks")
-        kept.write_ledger(out, rejects_name(name))
+        count = _shuffle(_lines(kept, with_origin), kept.files[name], recipe.seed)
     warnings = accounts.warnings(kept.plan.setup, kept.selection, kept.ledger)
     return ChunkSummary(count, accounts.record_counts(kept.selection, kept.ledger), warnings)
 
@@ -70,16 +71,17 @@ def _without_sides_and_weights(recipe: Recipe) -> Recipe:
 
 def _check_rejects(kept: Kept) -> None:
     faults, read = accounts.faults(kept.plan.setup, kept.ledger), accounts.records_read(kept.selection)
-    if not len(kept.selection.records) or len(faults) > kept.plan.setup.recipe.max_reject_fraction * read:
+    if not len(kept.selection.records) or faults.records_lost > kept.plan.setup.recipe.max_reject_fraction * read:
         rejects = faults if len(faults) else kept.ledger
-        problem = f"{len(rejects):,} of {read:,} records were rejected, so nothing was written."
+        problem = f"{rejects.records_lost:,.0f} of {read:,} records were lost, so nothing was written."
         remedy = "Give it parallel text with src and trg, or raise --max-reject-fraction."
         raise SftError("\n".join([problem, *accounts.describe_faults(rejects), remedy]))
 
 
 def _lines(kept: Kept, with_origin: bool) -> Iterator[bytes]:
-    for chunk, origin in kept.records(val=False):
-        yield (orjson.dumps(orjson.loads(chunk) | {"origin": origin}) if with_origin else chunk) + b"\n"
+    for record in kept.records(val=False):
+        more = {CHUNK_GROUP: f"g{record.group:016x}"} | ({"origin": record.origin} if with_origin else {})
+        yield orjson.dumps(orjson.loads(record.json) | more, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def _shuffle(lines: Iterable[bytes], path: Path, seed: int) -> int:

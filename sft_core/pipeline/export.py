@@ -9,7 +9,7 @@ from sft_core.config.recipe import Recipe, TrainOn
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
 from sft_core.pipeline import accounts
-from sft_core.pipeline.as_text import kept_as_text
+from sft_core.pipeline.as_text import KeptRecord, kept_as_text
 from sft_core.stages.base import RecordStage
 from sft_core.store.manifest import RecordCounts
 from sft_core.store.storage import Store
@@ -49,20 +49,28 @@ class _AsOpenAi(RecordStage):
         }
 
 
-def export(recipe: Recipe) -> ExportSummary:
-    out, lines = Store(recipe.out), dict.fromkeys(_FILES, 0)
-    with kept_as_text(recipe, _AsOpenAi, list(map(out.url, _FILES.values()))) as kept:
+def export(recipe: Recipe, force: bool = False) -> ExportSummary:
+    lines = dict.fromkeys(_FILES, 0)
+    with kept_as_text(recipe, _AsOpenAi, Store(recipe.out), [*_FILES.values(), REJECTS], force) as kept:
         accounts.check_rejects(kept.plan.setup, kept.selection, kept.ledger)
         for side, name in _FILES.items():
-            with (kept.scratch / name).open("wb") as file:
-                for record, _ in kept.records(val=side == "val"):
-                    file.write(record + b"\n")
+            with kept.files[name].open("wb") as file:
+                for record in kept.records(val=side == "val"):
+                    file.write(_with_context(record) + b"\n")
                     lines[side] += 1
-        for name in _FILES.values():
-            out.upload(name, kept.scratch / name)
-        kept.write_ledger(out, REJECTS)
     warnings = accounts.warnings(kept.plan.setup, kept.selection, kept.ledger)
     return ExportSummary(lines, accounts.record_counts(kept.selection, kept.ledger), warnings)
+
+
+def _with_context(record: KeptRecord) -> bytes:
+    """Answers that training has get the weight 0, as in the shards."""
+    if not record.shared_answers:
+        return record.json
+    fields = json.loads(record.json)
+    answers = [m for m in fields.get("messages", [])[:-1] if m["role"] == "assistant" and m.get("weight") != 0]
+    for answer in answers[: record.shared_answers]:
+        answer["weight"] = 0
+    return _dumps(fields).encode()
 
 
 def _message(message: Message) -> dict[str, Any]:

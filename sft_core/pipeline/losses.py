@@ -1,6 +1,5 @@
 """Writes the ledger of a build, a batch at a time, and keeps only a tally of it."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from sft_core.store import remote
 from sft_core.store.cache import read_table
 from sft_core.store.ledgers import problem_of
 from sft_core.store.manifest import File
+from sft_core.store.outputs import describe_file
 from sft_core.store.storage import Store
 
 EXAMPLES = 2
@@ -33,12 +33,19 @@ class Tally:
     """In the order in which they first occur."""
     examples: dict[Kind, dict[str, str]] = field(default_factory=dict)
     """The first few details of each kind, with their origins."""
+    shares: dict[Kind, float] = field(default_factory=dict)
+    """How many records each kind amounts to. A record that lost half of its answers is half a one."""
 
     def __len__(self) -> int:
         return self.counts.total()
 
     def where(self, holds: Callable[[Kind], bool]) -> "Tally":
-        return Tally(Counter({kind: count for kind, count in self.counts.items() if holds(kind)}), self.examples)
+        counts = Counter({kind: count for kind, count in self.counts.items() if holds(kind)})
+        return Tally(counts, self.examples, self.shares)
+
+    @property
+    def records_lost(self) -> float:
+        return round(sum(self.shares[kind] for kind in self.counts), 6)
 
     def by_reason(self) -> Counter[str]:
         reasons: Counter[str] = Counter()
@@ -67,6 +74,7 @@ def write_ledger(store: Store, selection: Selection, path: Path) -> Tally:
         for key, own in losses.group_by(Kind._fields, maintain_order=True):
             kind = Kind(*key)
             tally.counts[kind] += len(own)
+            tally.shares[kind] = tally.shares.get(kind, 0.0) + float(own["share"].sum())
             examples = tally.examples.setdefault(kind, {})
             for detail, origin in own.unique("detail", keep="first", maintain_order=True)["detail", "origin"][
                 :EXAMPLES
@@ -82,9 +90,8 @@ def write_ledger(store: Store, selection: Selection, path: Path) -> Tally:
 
 
 def store_ledger(store: Store, path: Path) -> File:
-    with path.open("rb") as lines:
-        digest = hashlib.file_digest(lines, "sha256").hexdigest()
-    file = File(path=f"rejects/{digest[:32]}.jsonl", size=path.stat().st_size, sha256=digest)
+    file = describe_file("", path)
+    file.path = f"rejects/{file.sha256[:32]}.jsonl"
     if problem_of(store, file):
         store.upload(file.path, path)
     return file
@@ -102,6 +109,7 @@ def _in_order(store: Store, selection: Selection) -> Iterator[pl.DataFrame]:
                 reason="reason",
                 detail="detail",
                 whole="whole",
+                share="share",
             )
             due = later["id"].search_sorted(int(losses["id"].to_numpy().max()), "right")
             yield pl.concat([losses, later[:due]]).sort("id", maintain_order=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+from xxhash import xxh3_128
 
 from sft_core.data.ledger import Ledger, Loss
 from sft_core.data.records import Record
@@ -14,6 +15,7 @@ from sft_core.data.schema import KEYS, LOSSES
 from sft_core.data.words import Words
 from sft_core.stages.base import KeepWords, RecordStage, RestartPartitionError
 from sft_core.stages.ingest.inputs import Piece
+from sft_core.stages.ingest.spool import dumps
 from sft_core.store.cache import Blob, BlobWriter, CacheEntry, WordsEntry, entry_path, write_json
 from sft_core.store.manifest import TimedStage
 from sft_core.store.storage import Store
@@ -132,6 +134,17 @@ def encode_partitions(workload: Workload) -> None:
             _encode(partition, store, [])
         except RestartPartitionError as warning:
             _encode(partition, store, [str(warning)])
+
+
+def hash_of_output(stages: list[RecordStage], pieces: list[Piece]) -> str:
+    """Of all that these stages give and note."""
+    state = xxh3_128()
+    for piece in pieces:
+        run = Run(stages, piece)
+        for batch in run:
+            state.update(dumps(batch))
+        state.update(dumps(run.ledger()))
+    return state.hexdigest()
 
 
 def _passing_by(batches: Iterable[list[Record]], keep: KeepBatch) -> Iterator[list[Record]]:

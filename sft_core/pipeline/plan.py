@@ -1,34 +1,35 @@
-"""Planning: cuts the inputs into partitions, and works out which of them are not encoded yet."""
+"""Planning: gives each piece of the inputs its cache keys, and works out which of them are not encoded yet."""
 
-import time
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import tenacity
 
 from sft_core import progress
-from sft_core.config.recipe import Recipe
 from sft_core.data.hashing import key_of
-from sft_core.pipeline.partition import Partition, Workload, up_to_words
-from sft_core.pipeline.setup import Setup, set_up
-from sft_core.pipeline.stage_list import STAGES, StageList, cache_key
-from sft_core.stages.ingest.inputs import InputFile, Piece, SpoolPlace
+from sft_core.pipeline import inputs as cutting
+from sft_core.pipeline import workers
+from sft_core.pipeline.inputs import CutFile, Inputs
+from sft_core.pipeline.partition import Partition, Workload, hash_of_output, up_to_words
+from sft_core.pipeline.setup import Setup
+from sft_core.pipeline.stage_list import cache_key
+from sft_core.stages.base import RecordStage
+from sft_core.stages.ingest.inputs import InputFile, Piece
 from sft_core.store.cache import CacheEntry, StaleCacheError, WordsEntry, entry_path, read_json
-from sft_core.store.manifest import LATEST, Latest, read_if_whole
 from sft_core.store.storage import Store
 
-PARTITION_BYTES = 16 << 20
 SMALL_BYTES = 2 << 20
-_COMPRESSED, _USUAL_RATIO = (".gz", ".bz2", ".xz", ".zst", ".zstd"), 5
 FILES_PER_WORKLOAD = 200
 IO_THREADS = 16
 
 replanning = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(StaleCacheError), stop=tenacity.stop_after_attempt(5), reraise=True
+    retry=tenacity.retry_if_exception_type((StaleCacheError, FileNotFoundError)),
+    stop=tenacity.stop_after_attempt(5),
+    reraise=True,
 )
-"""Starts a build over when part of its cache turns out to be damaged."""
+"""Starts a build over when a file that it stored is damaged, or has been collected while it was paused."""
 
 
 @dataclass(frozen=True)
@@ -41,54 +42,69 @@ class PlannedFile:
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
+    inputs: Inputs
     files: list[PlannedFile]
     workloads: list[Workload]
     """What is left to encode."""
-    previous: str | None
-    """The latest version when the build began."""
-    started: float
+
+    @property
+    def setup(self) -> Setup:
+        return self.inputs.setup
+
+    @property
+    def previous(self) -> str | None:
+        """The latest version when the build began."""
+        return self.inputs.start.latest.version if self.inputs.start.latest else None
 
     @property
     def is_small(self) -> bool:
-        """Whether workers would gain nothing. Users' code always gets processes of its own."""
-        has_transform = any(source.settings.transform for source in self.setup.sources)
-        most = PARTITION_BYTES if len(self.workloads) <= 1 else SMALL_BYTES
-        return not has_transform and sum(planned.file.size for planned in self.files) <= most
+        """Whether workers would gain nothing."""
+        most = cutting.PARTITION_BYTES if len(self.workloads) <= 1 else SMALL_BYTES
+        return sum(planned.file.size for planned in self.files) <= most
 
 
-def make_plan(recipe: Recipe, store: Store, stages: StageList = STAGES) -> Plan:
-    progress.report(progress.Event("plan", total=0))
-    started, latest = time.time(), read_if_whole(store, LATEST, Latest)
-    setup = set_up(recipe, store, stages)
-    files = [file for number in range(len(setup.sources)) for file in _plan_source(setup, number)]
-    pending = _not_cached(store, [partition for file in files for partition in file.partitions])
-    progress.report(progress.Event("encode", total=sum(partition.piece.size for partition in pending)))
-    return Plan(setup, files, list(_bundle(store, pending)), latest.version if latest else None, started)
-
-
-def _plan_source(setup: Setup, number: int) -> Iterator[PlannedFile]:
-    source = setup.sources[number]
+def make_plan(inputs: Inputs) -> Plan:
+    setup, sources, files = inputs.setup, [], list[PlannedFile]()
     needs_words = any(stage.needs_words for stage in setup.frame_stages)
-    rows_key, words_key = cache_key(source.stages), cache_key(up_to_words(source.stages)) if needs_words else None
-    with ThreadPoolExecutor(4) as threads:
-        fingerprints = list(threads.map(InputFile.fingerprint, source.files))
-    for file, fingerprint in zip(source.files, fingerprints, strict=True):
-        partitions = []
-        step = PARTITION_BYTES // _USUAL_RATIO if file.name.endswith(_COMPRESSED) else PARTITION_BYTES
-        spool = SpoolPlace(setup.store.root, uuid.uuid4().hex, step) if file.size > step else None
-        for start in range(0, max(file.size, 1), step):
-            end = min(start + step, file.size)
-            # The names are in the key because an extension can settle the format, and warnings quote them.
-            place = file.name, file.partner and file.partner.name, fingerprint, start, end
-            keys = key_of(rows_key, *place), words_key and key_of(words_key, *place)
-            partitions.append(Partition(*keys, Piece(file, start, end, spool=spool), source.stages))
-        yield PlannedFile(number, file, fingerprint, partitions)
+    for number, source in enumerate(setup.sources):
+        own = [cut for cut in inputs.files if cut.source == number]
+        sources.append(source.prepared([piece for cut in own for piece in _in_one_go(cut)]))
+        files += _plan_source(own, sources[-1].stages, needs_words)
+    pending = _not_cached(setup.store, [partition for file in files for partition in file.partitions], inputs.rebuild)
+    progress.report(progress.Event("encode", total=sum(partition.piece.size for partition in pending)))
+    return Plan(replace(inputs, setup=replace(setup, sources=sources)), files, list(bundle(setup.store, pending)))
 
 
-def _not_cached(store: Store, partitions: list[Partition]) -> list[Partition]:
+def _in_one_go(cut: CutFile) -> list[Piece]:
+    """A file as it can be read before its spool is written."""
+    return cut.pieces if cut.pieces[0].transformed else [Piece(cut.file, 0, cut.file.size)]
+
+
+def _plan_source(files: list[CutFile], stages: list[RecordStage], needs_words: bool) -> Iterator[PlannedFile]:
+    rows_key, words_key = cache_key(stages), cache_key(up_to_words(stages)) if needs_words else None
+    for cut, from_users_stages in zip(files, _outputs_of_users_stages(files, stages), strict=True):
+        # The names are in the key because an extension can settle the format, and warnings quote them.
+        names, partitions = (cut.file.name, cut.file.partner and cut.file.partner.name, cut.file.pin), []
+        for piece in cut.pieces:
+            content = piece.transformed.digest if piece.transformed else (cut.fingerprint, piece.end)
+            place = *names, piece.start, content, from_users_stages
+            partitions.append(
+                Partition(key_of(rows_key, *place), words_key and key_of(words_key, *place), piece, stages)
+            )
+        yield PlannedFile(cut.source, cut.file, cut.fingerprint, partitions)
+
+
+def _outputs_of_users_stages(files: list[CutFile], stages: list[RecordStage]) -> list[str]:
+    """A stage from outside the package may read anything. So it runs in every build, and its output is in the keys."""
+    last = max((n for n, stage in enumerate(stages, 1) if not stage.__module__.startswith("sft_core.")), default=0)
+    return (
+        workers.map_all(partial(hash_of_output, stages[:last]), map(_in_one_go, files)) if last else [""] * len(files)
+    )
+
+
+def _not_cached(store: Store, partitions: list[Partition], rebuild: bool) -> list[Partition]:
     """Each with only the keys of what is missing. Two sources can share a key, and the first then writes it."""
-    cached = store.list("cache")
+    cached = {} if rebuild else store.list("cache")
     kinds: dict[str, type[CacheEntry | WordsEntry]] = {p.key: CacheEntry for p in partitions if p.key}
     kinds |= {p.words_key: WordsEntry for p in partitions if p.words_key}
 
@@ -105,10 +121,10 @@ def _not_cached(store: Store, partitions: list[Partition]) -> list[Partition]:
     return [partition for partition in pending if partition.cache_keys]
 
 
-def _bundle(store: Store, partitions: list[Partition]) -> Iterator[Workload]:
+def bundle(store: Store, partitions: list[Partition]) -> Iterator[Workload]:
     """Small files share a task, since a task each would cost more than the work."""
     total = sum(partition.piece.size for partition in partitions)
-    enough = min(PARTITION_BYTES, max(1 << 20, total // 128))
+    enough = min(cutting.PARTITION_BYTES, max(1 << 20, total // 128))
     workload = Workload(store.root, [])
     for partition in partitions:
         workload.partitions.append(partition)

@@ -41,7 +41,8 @@ class Preview:
 def preview(recipe: Recipe, count: int) -> Preview:
     with tempfile.TemporaryDirectory() as folder:
         setup = set_up(recipe.model_copy(update={"decontaminate": []}), Store(folder), STAGES, fast_tokenizer=False)
-        sources = [_first_rows(source, count, setup.warnings) for source in setup.sources]
+        prepared = [source.prepared([Piece(file, 0, file.size) for file in source.files]) for source in setup.sources]
+        sources = [_first_rows(source, count, setup.warnings) for source in prepared]
         decoder = load_engine(setup.saved_tokenizer).decoder
     return Preview(sources, decoder, setup.tokenizer.template_ids)
 

@@ -11,13 +11,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from sft_core import progress
-from sft_core.config.recipe import Recipe
+from sft_core.config.recipe import Recipe, validation_cap
 from sft_core.data.hashing import key_of
 from sft_core.errors import SftError
+from sft_core.escapes import escaped
 from sft_core.pipeline import accounts, gates
 from sft_core.pipeline.losses import Tally, store_ledger, write_ledger
 from sft_core.pipeline.plan import IO_THREADS, Plan
 from sft_core.pipeline.selection import Selection, chosen_rows
+from sft_core.pipeline.transforms import advice_on_slow_transforms
 from sft_core.stages.shard import ShardJob, Slice, Written, plan_shards
 from sft_core.store import versions
 from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, write_json
@@ -35,11 +37,11 @@ from sft_core.store.manifest import (
 )
 from sft_core.store.sealed import seal
 
-_ACCESS = {"anonymous": True, "profile": True}
+_WAY_OF_READING = {"anonymous": True, "profile": True, "transform_cache": True}
 _NOT_DATA: dict[str, Any] = {
     **dict.fromkeys(("out", "workers", "train", "max_reject_fraction", "gates"), True),
-    **dict.fromkeys(("sources", "decontaminate"), {"__all__": _ACCESS}),  # noqa: RUF024
-    **_ACCESS,
+    **dict.fromkeys(("sources", "decontaminate"), {"__all__": _WAY_OF_READING}),  # noqa: RUF024
+    **_WAY_OF_READING,
 }
 
 
@@ -54,7 +56,9 @@ class Summary(Counts):
     version: str
     url: str
     published: bool
-    """False if this version was the latest already, and in a dry run."""
+    """False if this version was the latest already, if it was superseded, and in a dry run."""
+    superseded_by: str | None = None
+    """The version of a build that began later and ended sooner, and so stays the latest."""
     partitions: PartitionCounts
     stage_seconds: dict[str, float]
     """Summed over the workers."""
@@ -68,6 +72,8 @@ class Draft:
     version: str
     shards: list[ShardJob]
     counts: Counts
+    shown_warnings: list[str]
+    """Those of the counts, with the values of unused fields."""
     ledger: StoredLedger
     partitions: PartitionCounts
     stage_seconds: dict[str, float]
@@ -77,7 +83,7 @@ def draft_version(plan: Plan, selection: Selection) -> Draft:
     """Whatever it refuses, its ledger is kept."""
     setup, store = plan.setup, plan.setup.store
     keys = [key for planned in plan.files for partition in planned.partitions for key in partition.cache_keys]
-    write_json(store, LAST_PARTITIONS, LastPartitions(keys=keys))
+    write_json(store, LAST_PARTITIONS, LastPartitions(keys=[*keys, *plan.inputs.transform_keys]))
     with tempfile.TemporaryDirectory() as scratch:
         tally = write_ledger(store, selection, Path(scratch, "ledger"))
         rejects = store_ledger(store, Path(scratch, "ledger"))
@@ -102,23 +108,28 @@ def _draft(plan: Plan, selection: Selection, tally: Tally, ledger: StoredLedger)
         splits.append({side: _split_counts(found) for side, found in slices.items()})
         for side, found in slices.items():
             shards += plan_shards(setup.store.root, side, source.name, setup.recipe.max_length, found)
+    shards = [replace(job, rebuild=plan.inputs.rebuild) for job in shards]
+    transforming = sum(cost.seconds for cost in plan.inputs.transform_costs)
+    counts, shown = accounts.count(setup, selection, tally, splits), accounts.warnings(setup, selection, tally)
     is_fresh = [partition.is_fresh for partition in selection.partitions if not partition.is_idle]
     progress.report(progress.Event("shard", total=len(shards)))
     return Draft(
         version=_version(setup.recipe, setup.tokenizer.key, shards, ledger),
         shards=shards,
-        counts=accounts.count(setup, selection, tally, splits),
+        counts=counts,
+        shown_warnings=[*shown, *counts.warnings[len(shown) :]],
         ledger=ledger,
         partitions=PartitionCounts(encoded=is_fresh.count(True), reused=is_fresh.count(False)),
-        stage_seconds={stage.name: stage.seconds for stage in selection.stages},
+        stage_seconds={
+            stage.name: stage.seconds + transforming * (stage.name == "ingest") for stage in selection.stages
+        },
     )
 
 
 def end_dry_run(plan: Plan, draft: Draft) -> Summary:
     _keep_unpublished(plan, draft.ledger, is_dry_run=True)
-    found = _objections(plan, draft, read_if_whole(plan.setup.store, LATEST, Latest))
-    warnings = [*draft.counts.warnings, *(f"This would not be published, by {objection}" for objection in found)]
-    return _summary(plan, replace(draft, counts=draft.counts.model_copy(update={"warnings": warnings})), None)
+    failures = _gate_failures(plan, draft, read_if_whole(plan.setup.store, LATEST, Latest))
+    return _summary(plan, draft, [], [f"This would not be published, by {failure}" for failure in failures])
 
 
 def publish(plan: Plan, draft: Draft, written: list[Written], force: bool = False) -> Summary:
@@ -128,7 +139,7 @@ def publish(plan: Plan, draft: Draft, written: list[Written], force: bool = Fals
     manifest = Manifest(
         **dict(draft.counts),
         version=draft.version,
-        recipe=setup.recipe.model_dump(mode="json", exclude=_NOT_DATA),
+        recipe=_stored_recipe(setup.recipe),
         max_length=setup.recipe.max_length,
         longest_row=max((int(piece.lengths.max()) for job in draft.shards for piece in job.slices), default=0),
         inputs=_inputs(plan),
@@ -137,37 +148,57 @@ def publish(plan: Plan, draft: Draft, written: list[Written], force: bool = Fals
         rejects=draft.ledger.rejects,
     )
 
-    def admit(latest: Latest | None) -> None:
-        if found := [] if force else _objections(plan, draft, latest):
+    def admit(latest: Latest | None) -> bool:
+        if _is_superseded(plan, latest):
+            return False
+        if failures := [] if force else _gate_failures(plan, draft, latest):
             _keep_unpublished(plan, draft.ledger, manifest=manifest)
             look = f"sft diff {shlex.quote(setup.recipe.out)} latest {draft.version}"
-            lines = [f"Version {draft.version} was not published:", *(f"  {objection}" for objection in found)]
+            lines = [f"Version {draft.version} was not published:", *(f"  {failure}" for failure in failures)]
             raise SftError("\n".join([*lines, f"`{look}` shows what changed. --force publishes it all the same."]))
+        return True
 
-    versions.publish(setup.store, manifest, admit)
+    latest = versions.publish(setup.store, manifest, plan.inputs.start.time, admit).version
+    if latest != draft.version:
+        note = f"A build that began after this one has published {latest}, which stays the latest version."
+        return _summary(plan, draft, written, [note]).model_copy(update={"superseded_by": latest})
     setup.store.remove([UNPUBLISHED])
-    return _summary(plan, draft, written)
+    return _summary(plan, draft, written, []).model_copy(update={"published": latest != plan.previous})
 
 
-def _objections(plan: Plan, draft: Draft, latest: Latest | None) -> list[str]:
+def _is_superseded(plan: Plan, latest: Latest | None) -> bool:
+    """Only a build that published during this one can be newer, so no clock that once ran ahead holds builds up."""
+    at_the_start = plan.inputs.start.latest.started if plan.inputs.start.latest else None
+    return latest is not None and latest.started != at_the_start and latest.started > plan.inputs.start.time
+
+
+def _gate_failures(plan: Plan, draft: Draft, latest: Latest | None) -> list[str]:
     setup = plan.setup
-    return gates.objections(setup.store, setup.recipe.gates, latest, draft.version, draft.counts, draft.shards)
+    candidate = gates.Candidate(draft.version, _stored_recipe(setup.recipe), draft.counts, draft.shards)
+    return gates.gate_failures(setup.store, setup.recipe.gates, latest, candidate)
+
+
+def _stored_recipe(recipe: Recipe) -> dict[str, Any]:
+    cap = validation_cap(recipe.val_fraction, recipe.max_val)
+    return recipe.model_dump(mode="json", exclude=_NOT_DATA) | {"max_val": cap}
 
 
 def _keep_unpublished(plan: Plan, ledger: StoredLedger, **more: Any) -> None:
     plan.setup.store.write(UNPUBLISHED, seal(Unpublished(**dict(ledger), **more).model_dump(mode="json")))
 
 
-def _summary(plan: Plan, draft: Draft, written: list[Written] | None) -> Summary:
-    stage_seconds = draft.stage_seconds | {"shard": sum(item.seconds for item in written or ())}
+def _summary(plan: Plan, draft: Draft, written: list[Written], notes: list[str]) -> Summary:
+    """`notes` are of this run, and not of its version."""
+    stage_seconds = draft.stage_seconds | {"shard": sum(item.seconds for item in written)}
+    warnings = [*draft.shown_warnings, *map(escaped, [*advice_on_slow_transforms(plan.inputs), *notes])]
     return Summary(
-        **dict(draft.counts),
+        **dict(draft.counts.model_copy(update={"warnings": warnings})),
         version=draft.version,
         url=plan.setup.store.root,
-        published=written is not None and draft.version != plan.previous,
+        published=False,
         partitions=draft.partitions,
         stage_seconds={name: round(seconds, 3) for name, seconds in stage_seconds.items()},
-        seconds=round(time.time() - plan.started, 3),
+        seconds=round(time.time() - plan.inputs.start.time, 3),
     )
 
 

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from sft_core.data.hashing import checksum
 from sft_core.data.rows import offsets_of
+from sft_core.data.targets import count_shared, tokens_of_first
 from sft_core.pipeline.contents import CachedContents
 from sft_core.pipeline.encoded import EncodedPartition, read_partitions
 from sft_core.pipeline.plan import Plan
 from sft_core.stages.frames import Build, FrameStage
 from sft_core.stages.shard import Slice
 from sft_core.store.manifest import TimedStage
+from sft_core.store.row_hashes import NONE
 
 LOSS = {
     "id": pl.Int64,
@@ -25,6 +27,7 @@ LOSS = {
     "reason": pl.String,
     "detail": pl.String,
     "whole": pl.Boolean,
+    "share": pl.Float64,
 }
 
 
@@ -51,8 +54,9 @@ def read_keys(plan: Plan) -> Selection:
     partitions = read_partitions(plan)
     setup = plan.setup
     contents = CachedContents(setup.store.root, f"tokenizers/{setup.tokenizer.key}/tokenizer.json", partitions)
-    build = Build(contents, [source.name for source in setup.sources])
-    return Selection(partitions, _records(partitions), pl.DataFrame(schema=LOSS), _stages(partitions), build)
+    records, rows = _records_and_rows(partitions)
+    build = Build(contents, [source.name for source in setup.sources], rows)
+    return Selection(partitions, records, pl.DataFrame(schema=LOSS), _stages(partitions), build)
 
 
 def run_frame_stage(stage: FrameStage, before: Selection) -> Selection:
@@ -60,7 +64,7 @@ def run_frame_stage(stage: FrameStage, before: Selection) -> Selection:
     records, losses = stage.run(before.records, before.build), before.losses
     if "reason" in records.columns:
         rejected = records.filter(pl.col("reason").is_not_null())
-        rejected = rejected.with_columns(pl.col("file").cast(pl.String), whole=True)
+        rejected = rejected.with_columns(pl.col("file").cast(pl.String), whole=True, share=1.0)
         losses = pl.concat([losses, rejected.select(*LOSS)])
         is_kept, records = records["reason"].is_null(), records.drop("reason", "detail")
         records = records if is_kept.all() else records.filter(is_kept)
@@ -81,20 +85,26 @@ def chosen_rows(selection: Selection, source: int, val: bool) -> Iterator[Slice]
     first_id = partitions[0].records_before
     copies = np.zeros(sum(partition.entry.ledger.read for partition in partitions), np.uint32)  # [the source's records]
     copies[records["id"].to_numpy() - first_id] = records["copies"].to_numpy()
+    trained = selection.build.trained_targets if val else NONE
     for copy in range(int(copies.max(initial=0))):
         for partition in partitions:
             own = copies[partition.records_before - first_id :]
-            yield from _slices(partition, own[partition.keys["number"].to_numpy()] > copy)
+            yield from _slices(partition, own[partition.keys["number"].to_numpy()] > copy, trained)
 
 
-def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_]) -> Iterator[Slice]:
+def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_], trained: NDArray[np.uint64]) -> Iterator[Slice]:
+    """Targets that are `trained` become context, and a row that has no others is left out."""
+    context = np.zeros(len(is_chosen), np.int32)
+    if len(trained) and is_chosen.any():
+        shared, is_spent = count_shared(partition.keys["targets"].to_arrow(), trained)
+        context, is_chosen = tokens_of_first(shared, partition.keys["target_sizes"].to_arrow()), is_chosen & ~is_spent
     first_rows = offsets_of([batch.rows for batch in partition.entry.batches])
     for batch, first in zip(partition.entry.batches, first_rows.tolist(), strict=False):
         rows = np.flatnonzero(is_chosen[first : first + batch.rows]).astype(np.int32)
         if not len(rows):
             continue
         keys = partition.keys.slice(first, batch.rows)
-        group, line, length, trained = (keys[name].to_numpy() for name in ("group", "line", "length", "trained"))
+        group, line, length, counts = (keys[name].to_numpy() for name in ("group", "line", "length", "trained"))
         # Versions are made of these bytes. If they changed, an upgrade would publish the same rows again.
         places = np.rec.fromarrays(
             [group, line + partition.lines_before, offsets_of(length)[:-1], length], formats="<u8,<i8,<u4,<i4"
@@ -102,10 +112,14 @@ def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_]) -> Iterat
         key: tuple[str, ...] = batch.tokens.checksum, partition.file, checksum(places[rows].tobytes())
         if batch.further_columns:
             key += (batch.other_columns.checksum,)
-        yield Slice(batch, partition.file, partition.lines_before, rows, length[rows], int(trained[rows].sum()), key)
+        own = context[first : first + batch.rows]
+        if own[rows].any():
+            key += (checksum(own[rows].tobytes()),)
+        trained_tokens = int((counts - own)[rows].sum())
+        yield Slice(batch, partition.file, partition.lines_before, rows, length[rows], trained_tokens, key, own[rows])
 
 
-def _records(partitions: list[EncodedPartition]) -> pl.DataFrame:
+def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """All partitions in one go, since there may be many thousands of small ones."""
     keys = pl.concat([partition.keys for partition in partitions])
     places = pl.DataFrame(
@@ -118,7 +132,7 @@ def _records(partitions: list[EncodedPartition]) -> pl.DataFrame:
     first_row = np.flatnonzero(np.diff(ids, prepend=-1))  # [records]
     edges = np.append(first_row, len(keys))  # [records + 1]
     firsts, places = keys if len(first_row) == len(keys) else keys[first_row], places[owner[first_row]]
-    records = firsts.select("high", "low", "group", "asked", "whole", "openings").with_columns(
+    records = firsts.select("high", "low", "group", "asked", "whole", "openings", "pin").with_columns(
         id=pl.Series(ids[first_row]),
         line=firsts["line"] + places["line"],
         source=places["source"],
@@ -129,7 +143,7 @@ def _records(partitions: list[EncodedPartition]) -> pl.DataFrame:
         val=False,
         copies=pl.lit(1, pl.UInt32),
     )
-    return records.rechunk()
+    return records.rechunk(), keys.select("targets", id=pl.Series(ids))
 
 
 def _stages(partitions: list[EncodedPartition]) -> list[TimedStage]:

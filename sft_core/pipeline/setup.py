@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sft_core.config.recipe import Recipe, Source, complete_sources
 from sft_core.data.hashing import sha256
@@ -15,8 +15,9 @@ from sft_core.stages.base import RecordStage
 from sft_core.stages.encode.tokenizer import SavedTokenizer
 from sft_core.stages.encode.tokens.resolve import Request, ResolvedTokenizer, resolve
 from sft_core.stages.frames import FrameStage
-from sft_core.stages.ingest.inputs import InputFile, Piece, find_files
-from sft_core.store.manifest import LATEST, File, Latest, TokenizerInfo, read_if_whole
+from sft_core.stages.ingest.inputs import InputFile, Piece, find_all_files, find_files
+from sft_core.store.manifest import File, TokenizerInfo
+from sft_core.store.outputs import claim_dataset
 from sft_core.store.storage import Store
 
 FAST_FROM_BYTES = 200_000
@@ -29,10 +30,19 @@ class SourceSetup:
     settings: Source
     files: list[InputFile]
     stages: list[RecordStage]
+    """They run only once they are `prepared`."""
     warnings: list[str]
 
-    def warnings_from(self, totals: Ledger) -> list[str]:
-        return totals.all_warnings() + [text for stage in self.stages for text in stage.warnings(totals)]
+    def prepared(self, pieces: list[Piece]) -> "SourceSetup":
+        """With what its stages learn from the pieces, which together are the whole source."""
+        ready: list[RecordStage] = []
+        with contextlib.redirect_stdout(sys.stderr):  # The user's code may print.
+            for stage in self.stages:
+                ready.append(stage.prepared(batch for piece in pieces for batch in Run(ready, piece)))
+        return replace(self, stages=ready)
+
+    def warnings_from(self, totals: Ledger, with_values: bool = True) -> list[str]:
+        return totals.all_warnings(with_values) + [text for stage in self.stages for text in stage.warnings(totals)]
 
 
 @dataclass(frozen=True)
@@ -50,41 +60,33 @@ class Setup:
 def check_reachable(recipe: Recipe) -> None:
     """Fail at once on the commonest mistakes, before anything is started or written."""
     Request.of(recipe)
-    read_if_whole(Store(recipe.out), LATEST, Latest)
+    claim_dataset(Store(recipe.out))
     for source in complete_sources(recipe):
         find_files(source, recipe.out)
 
 
-def set_up(recipe: Recipe, store: Store, stages: StageList, fast_tokenizer: bool = True) -> Setup:
+def set_up(
+    recipe: Recipe, store: Store, stages: StageList, fast_tokenizer: bool = True, rebuild: bool = False
+) -> Setup:
     sources = complete_sources(recipe)
     request = Request.of(recipe)
-    found = [find_files(source, recipe.out) for source in sources]
-    resolved = cached(request, lambda: workers.submit(resolve, request)())
+    found = find_all_files(sources, recipe.out)
+
+    def resolve_anew() -> ResolvedTokenizer:
+        return workers.submit(resolve, request)()
+
+    resolved = resolve_anew() if rebuild else cached(request, resolve_anew)
     info = _save_tokenizer(resolved, store)
     fast = fast_tokenizer and sum(file.size for files, _ in found for file in files) >= FAST_FROM_BYTES
     file = next(file for file in info.files if file.path.endswith("/tokenizer.json"))
     tokenizer = SavedTokenizer(
         key=info.key, chat_format=resolved.chat_format, url=store.url(file.path), sha256=file.sha256, fast=fast
     )
-    prepared = [
-        SourceSetup(
-            str(source.name),
-            source,
-            files,
-            _prepared(record_stages(stages, recipe, source, tokenizer), files),
-            warnings,
-        )
+    own = [
+        SourceSetup(str(source.name), source, files, record_stages(stages, recipe, source, tokenizer), warnings)
         for source, (files, warnings) in zip(sources, found, strict=True)
     ]
-    return Setup(recipe, store, prepared, frame_stages(stages, recipe, sources), info, tokenizer, resolved.warnings)
-
-
-def _prepared(stages: list[RecordStage], files: list[InputFile]) -> list[RecordStage]:
-    ready: list[RecordStage] = []
-    with contextlib.redirect_stdout(sys.stderr):  # The user's code may print.
-        for stage in stages:
-            ready.append(stage.prepared(batch for file in files for batch in Run(ready, Piece(file, 0, file.size))))
-    return ready
+    return Setup(recipe, store, own, frame_stages(stages, recipe, sources), info, tokenizer, resolved.warnings)
 
 
 def _save_tokenizer(resolved: ResolvedTokenizer, store: Store) -> TokenizerInfo:

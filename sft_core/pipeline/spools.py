@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from sft_core.errors import SftError
 from sft_core.pipeline.partition import Partition, Workload
 from sft_core.pipeline.workers import Wait
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.spool import written_part
+from sft_core.store.cache import remove_keys
 from sft_core.store.storage import Store
 
 _POLL_SECONDS = 0.2
@@ -24,9 +24,7 @@ def spooling(
     try:
         yield _when_ready(workloads, {key: start(partition) for key, partition in wanted.items()})
     finally:
-        with contextlib.suppress(SftError):  # Then `sft gc` removes them.
-            names = store.list("cache") if wanted else {}
-            store.remove(name for name in names if name.removeprefix("cache/").partition(".")[0] in wanted)
+        remove_keys(store, wanted)
 
 
 def _when_ready(workloads: list[Workload], running: dict[str, Wait[None]]) -> Iterator[Workload]:

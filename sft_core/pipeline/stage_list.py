@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from sft_core.config.recipe import Recipe, Source, with_names
 from sft_core.data.hashing import key_of, sha256
+from sft_core.pipeline import workers
 from sft_core.stages.align import Realign
 from sft_core.stages.base import KeepWords, RecordStage, Stage
 from sft_core.stages.check import Check
@@ -37,7 +38,7 @@ STAGES: StageList = (
 
 
 def record_stages(stages: StageList, recipe: Recipe, source: Source, tokenizer: SavedTokenizer) -> list[RecordStage]:
-    """Two settings name files, and a stage gets each with the hash of its content."""
+    """Two settings name files, and a stage gets each in a form that workers can load."""
     transform = None if source.transform is None else UserFunction.of(source.transform)
     settings = dict(recipe) | dict(source) | {"tokenizer": tokenizer, "transform": transform}
     return [_configure(stage, settings) for stage in stages if issubclass(stage, RecordStage)]
@@ -45,12 +46,17 @@ def record_stages(stages: StageList, recipe: Recipe, source: Source, tokenizer: 
 
 def frame_stages(stages: StageList, recipe: Recipe, sources: list[Source]) -> list[FrameStage]:
     by_source = {name: [getattr(source, name) for source in sources] for name in Source.model_fields}
-    settings = dict(recipe) | by_source | {"decontaminate": list(map(read_benchmark, with_names(recipe.decontaminate)))}
+    read = partial(read_benchmark, max_reject_fraction=recipe.max_reject_fraction)
+    benchmarks = [
+        workers.submit(read, source)() if source.transform else read(source)  # Users' code runs in workers alone.
+        for source in with_names(recipe.decontaminate)
+    ]
+    settings = dict(recipe) | by_source | {"decontaminate": benchmarks}
     return [_configure(stage, settings) for stage in stages if issubclass(stage, FrameStage)]
 
 
 def cache_key(stages: list[RecordStage]) -> str:
-    """Covers the order of the stages, the settings of each, and the code that runs them."""
+    """Covers the order of the stages, the settings of each, and the package's own code."""
     return key_of(code_key(), [(stage.name, sha256(to_json(stage))) for stage in stages])
 
 

@@ -16,6 +16,7 @@ from sft_core.report.rows import read_rejects, read_row, viewer_of
 from sft_core.report.spans import printable
 from sft_core.report.terminal import describe_overlaps
 from sft_core.store.manifest import Manifest
+from sft_core.store.outputs import claim, folder_and_name
 from sft_core.store.shards import read_column
 from sft_core.store.storage import Store
 
@@ -23,6 +24,21 @@ _BINS = 32
 _BATCH = 8
 _EXAMPLES = 3
 _SAMPLE_TOKENS = 1200
+_SIGNATURE = b"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Dataset """
+"""How a report begins, by which a later one knows that it may take its place."""
+
+
+def write_report(store: Store, manifest: Manifest, url: str, force: bool) -> None:
+    folder, name = folder_and_name(url)
+    if not force:
+        claim(folder, [name], signature=_SIGNATURE)
+    folder.write(name, render_report(store, manifest).encode())
 
 
 def render_report(store: Store, manifest: Manifest) -> str:

@@ -10,8 +10,8 @@ from tokenizers.decoders import DecodeStream
 
 from sft_core.data.rows import Int32
 from sft_core.data.secrets import masked
+from sft_core.escapes import escaped
 
-_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 _ODD_SPACES = re.compile(r"^ +| +$| {2,}", re.MULTILINE)
 
 
@@ -22,13 +22,8 @@ class Span(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that no text can move the cursor or reorder a line. Mask secrets."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), masked(text))
-
-
-def printable_json(text: str) -> str:
-    """The same JSON, with escapes for the control characters that JSON allows unescaped."""
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    """With control characters spelled out, and secrets masked."""
+    return escaped(masked(text))
 
 
 class Viewer:

@@ -116,6 +116,8 @@ def show_repair(console: Console, title: str, rows: list[tuple[str, str, str]]) 
 def describe_overlaps(counts: Counts) -> Iterator[str]:
     if counts.moved_to_training:
         yield f"{counts.moved_to_training:,} validation candidate(s) went to training, because of a twin there."
+    if counts.shared_answers:
+        yield f"{counts.shared_answers:,} answer(s) are trained after the same history, and so not scored."
     for name, benchmark in counts.benchmarks.items():
         where = "".join(f", {count:,} in {source}" for source, count in benchmark.sources.items())
         yield f"Benchmark {name}: found {benchmark.found:,} of its {benchmark.items:,} items{where}."
@@ -123,7 +125,7 @@ def describe_overlaps(counts: Counts) -> Iterator[str]:
 
 def show_unused(console: Console, examples: dict[str, str]) -> None:
     for path, example in list(examples.items())[:_UNUSED_SHOWN]:
-        say(console, f"{path} = {example or 'empty'}", "  unused: ", "dim")
+        say(console, f"{path} = {example}" if example else path, "  unused: ", "dim")
     if len(examples) > _UNUSED_SHOWN:
         say(console, f"{len(examples) - _UNUSED_SHOWN} more, which --json and the report list", "  unused: ", "dim")
 

@@ -112,7 +112,8 @@ class Chunk(EncoderStage):
             end = _last_fit(length, sums[: self._furthest_end(record, name, sums, start) + 1], start, self._limit)
             if end == start:
                 detail = f"line {start + 1} of the {name} needs {length(start + 1)} tokens, over {self._limit}."
-                ledger.drop_part(record, "line_too_long", detail)
+                lines = len(src) * (2 if self.both_directions else 1)
+                ledger.drop_part(record, "line_too_long", detail, share=1 / lines)
                 start += 1
                 continue
             chunk = "\n".join(src[start:end]), "\n".join(trg[start:end])

@@ -13,6 +13,7 @@ from sft_core.config.recipe import TrainOn
 from sft_core.data.hashing import key_of
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import LINE_END, Message, Record
+from sft_core.data.targets import folded
 from sft_core.errors import RecordError
 from sft_core.stages.base import RecordStage
 
@@ -20,6 +21,11 @@ _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 _CHAT_MARKER = re.compile(r"(<s> ?)?\[INST\]|<[|｜][\w▁]+[|｜]>|<start_of_turn>|\A<s>|\A<bos>")
 _END_MARKER = re.compile(r"(<[|｜][\w▁]+[|｜]>|<end_of_turn>|<eos>)\s*\Z")
 _LAST_OF_MARKER = (">", "\n", " ")
+_CLOSING = " \t\r\n.?!。？！"
+_GREETING = re.compile(
+    r"(?i)\W{0,3}(hi|hello|hey|good (morning|afternoon|evening)|hola|bonjour|hallo|ciao|olá"
+    r"|привет|你好|您好|こんにちは)( there| again)?\W{0,3}"
+)
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,7 @@ class Clean(RecordStage):
     def _digest(self, record: Record) -> bytes:
         """The hashes of the content, the group and the user turns. With no such turn, all the text stands for them.
 
-        Sides and samples follow from these, so what is hashed can never change.
+        Sides and samples follow from the first two, so what they hash can never change.
         """
         messages = record.messages
         if record.kind == "text":
@@ -151,10 +157,9 @@ class Clean(RecordStage):
             prompt = [prompt, record.languages, _dump(record.template_kwargs)]
         try:
             whole = orjson.dumps((content, record.tools and _dump(record.tools), prompt))
-            asked = xxh3_64_digest(orjson.dumps(_asked(record)))
-            return (
-                xxh3_128_digest(whole) + (xxh3_64_digest(orjson.dumps(record.group)) if record.group else asked) + asked
-            )
+            asked = _asked(record)
+            group = orjson.dumps(record.group or asked)
+            return xxh3_128_digest(whole) + xxh3_64_digest(group) + xxh3_64_digest(_loosely(asked))
         except orjson.JSONEncodeError:  # Readers pass bytes that are not UTF-8 on as lone surrogates.
             raise RecordError(
                 "invalid_encoding",
@@ -167,6 +172,11 @@ def _asked(record: Record) -> list[str]:
     if record.as_read:
         return [record.as_read[0]]
     return [m.content for m in messages if m.role == "user"] or [m.content for m in messages]
+
+
+def _loosely(turns: list[str]) -> bytes:
+    """The same for turns that differ only in case, spacing or a closing mark."""
+    return b"\0".join([folded(turn.rstrip(_CLOSING)) for turn in turns])
 
 
 def _openings(record: Record) -> list[int]:
@@ -183,7 +193,13 @@ def _openings(record: Record) -> list[int]:
             state = xxh3_64_intdigest(_dump([call["function"] for call in message.extra["tool_calls"]]).encode(), state)
         if message.role == "assistant":
             found.append(state)
-    return found
+    return [state ^ 1] if len(found) == 1 and _is_greeting(record) else found
+
+
+def _is_greeting(record: Record) -> bool:
+    """A chat of nothing but "Hi" and its answer opens many others by chance, and is the twin of none of them."""
+    turns = [message for message in record.messages if message.role != "system"]
+    return len(turns) == 2 and _GREETING.fullmatch(turns[0].content) is not None
 
 
 def _nothing_to_train(has_unprompted_answer: bool) -> RecordError:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from sft_core.data.rows import Int64
 from sft_core.data.words import Words
@@ -30,6 +32,10 @@ class Build:
 
     contents: Contents
     source_names: list[str]
+    rows: pl.DataFrame
+    """For each row, the `id` of its record and the hashes of its `targets`."""
+    trained_targets: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
+    """Those that validation rows have as context only."""
     warnings: list[str] = field(default_factory=list)
     counts: dict[str, Any] = field(default_factory=dict)
     """Fields of `Counts`."""
@@ -60,6 +66,7 @@ class FrameStage(Stage):
         group, asked      the hashes of its group, and of its user turns
         whole, openings   the hash of its messages, and those of the shorter chats that open it
         rows, tokens      its size, of which `trained` tokens are trained
+        pin               the `Pin` that it came with, and after the split the one that holds
         val               whether it is on the validation side
         copies            how often it is written
         """

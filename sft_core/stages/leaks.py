@@ -1,27 +1,31 @@
-"""The leaks stage: leaves no twins on both sides of the split.
+"""The leaks stage: validation scores nothing that training has.
 
-Twins have the same user turns, or are a chat and its continuation, or a parallel document and its reverse, or are
-near-duplicates. This comes before any removal, and only ever moves records into training. So appending cannot move a
-training row into validation.
+Twins lie on one side. They have the same user turns, whatever their case and spacing, or are a chat and its
+continuation, or a parallel document and its reverse, or are near-duplicates. Other chats may still begin alike. An
+answer that is trained after the same history is context in validation, and a record with no other goes to training.
+
+This comes before any removal, and only ever moves records into training. So appending cannot move a training row into
+validation.
 """
 
 from dataclasses import dataclass
 
 import polars as pl
 
-from sft_core.config.recipe import Side
+from sft_core.data.records import Pin
+from sft_core.data.targets import NO_ANSWER
 from sft_core.stages.frames import Build, FrameStage, reject
 from sft_core.stages.similar.index import NearDuplicates
 
-_KEYS = ("id", "source", "val", "group", "low", "asked", "whole", "openings")
+_KEYS = ("id", "source", "val", "pin", "group", "low", "asked", "whole", "openings")
+_IS_PINNED = pl.col("pin") == Pin.VAL.value
 
 
 @dataclass(frozen=True)
 class Leaks(FrameStage):
     name = "leaks"
-    by_design = ("matches_validation",)
+    by_design = ("matches_validation", "duplicate")
 
-    split: list[Side | None]
     near_dedup: float | None
 
     @property
@@ -30,31 +34,59 @@ class Leaks(FrameStage):
 
     def run(self, records: pl.DataFrame, build: Build) -> pl.DataFrame:
         near = NearDuplicates.of(records, build, self.near_dedup) if self.near_dedup else None
-        is_pinned = pl.col("source").is_in([source for source, pin in enumerate(self.split) if pin == "val"])
-        moved = _to_training(records.select(_KEYS), is_pinned, near)
+        targets = _Targets(build.rows, records.filter("val")["id"])
+        moved = _to_training(records.select(_KEYS), targets, near)
         build.counts["moved_to_training"] = len(moved)
         records = records.with_columns(val=pl.col("val") & ~_among("id", moved))
-        pinned = records.select(_KEYS).filter(is_pinned)
-        if not len(pinned):
+        matches = _matches_of_pinned(records.select(_KEYS), near, build)
+        trained = targets.of(records.filter(~pl.col("val") & ~_among("id", matches))["id"])
+        trained = trained.filter(trained.is_in(targets.of(records.filter("val")["id"]).implode()))
+        build.trained_targets, build.counts["shared_answers"] = trained.to_numpy(), len(trained)
+        if not records.select(_IS_PINNED.any()).item():
             return records
-        others = records.select(_KEYS).filter(~is_pinned)
-        twins = _twins(others, pinned, near)
-        has_twin, has_group = _among("id", twins), _among("group", pinned["group"])
-        _warn_of_shared_ids(others.filter(has_group & ~has_twin), build)
-        matches = ~is_pinned & (has_group | _among("low", pinned["low"]) | (has_twin & ~pl.col("val")))
-        detail = pl.lit("a source pinned to val has the same prompt, document or group.")
-        return reject(records, matches, "matches_validation", detail)
+        detail = pl.lit("a record that is pinned to val has the same prompt, document or group.")
+        records = reject(records, _among("id", matches), "matches_validation", detail)
+        is_spent = _IS_PINNED & ~_among("id", targets.with_more_than(trained))
+        return reject(records, is_spent, "duplicate", pl.lit("training has each of its answers, after the same text."))
 
 
-def _to_training(records: pl.DataFrame, is_pinned: pl.Expr, near: NearDuplicates | None) -> pl.Series:
-    """The ids of the candidates that have a twin in training. Each takes its group along, which may have more twins."""
-    candidates, training = records.filter(pl.col("val") & ~is_pinned), records.filter(~pl.col("val"))
-    before = candidates["id"]
-    while len(candidates) and len(training):
-        leaking = candidates.filter(_among("id", _twins(candidates, training, near)))
-        moves = _among("group", leaking["group"])
-        training, candidates = candidates.filter(moves), candidates.filter(~moves)
+class _Targets:
+    """Those that any record on the validation side has."""
+
+    def __init__(self, rows: pl.DataFrame, val: pl.Series) -> None:
+        own = rows.filter(_among("id", val))
+        self._last = own.select("id", target=pl.col("targets").list.last())
+        wanted = own.select(target=pl.col("targets").explode()).filter(pl.col("target") != NO_ANSWER)["target"]
+        self._holders = rows.lazy().explode("targets").filter(_among("targets", wanted)).collect(engine="streaming")
+
+    def of(self, ids: pl.Series) -> pl.Series:
+        return self._holders.filter(_among("id", ids))["targets"].unique()
+
+    def with_more_than(self, trained: pl.Series) -> pl.Series:
+        """The ids of the validation records that have something left to score."""
+        return self._last.filter(~_among("target", trained))["id"]
+
+
+def _to_training(records: pl.DataFrame, targets: _Targets, near: NearDuplicates | None) -> pl.Series:
+    """The ids of the candidates that leak. Each takes its group along, which may make more of them leak."""
+    candidates, added = records.filter(pl.col("val") & ~_IS_PINNED), records.filter(~pl.col("val"))
+    before, trained = candidates["id"], pl.Series(dtype=pl.UInt64)
+    while len(candidates) and len(added):
+        trained = pl.concat([trained, targets.of(added["id"])])
+        leaks = _among("id", _twins(candidates, added, near)) | ~_among("id", targets.with_more_than(trained))
+        moves = _among("group", candidates.filter(leaks)["group"])
+        added, candidates = candidates.filter(moves), candidates.filter(~moves)
     return before.filter(~before.is_in(candidates["id"].implode()))
+
+
+def _matches_of_pinned(records: pl.DataFrame, near: NearDuplicates | None, build: Build) -> pl.Series:
+    """The ids of the records that give way to one that is pinned to val."""
+    pinned, others = records.filter(_IS_PINNED), records.filter(~_IS_PINNED)
+    if not len(pinned):
+        return pinned["id"]
+    has_twin, has_group = _among("id", _twins(others, pinned, near)), _among("group", pinned["group"])
+    _warn_of_shared_ids(others.filter(has_group & ~has_twin), build)
+    return others.filter(has_group | _among("low", pinned["low"]) | (has_twin & ~pl.col("val")))["id"]
 
 
 def _twins(records: pl.DataFrame, others: pl.DataFrame, near: NearDuplicates | None) -> pl.Series:

@@ -11,7 +11,8 @@ import pyarrow as pa
 from sft_core import progress
 from sft_core.data.hashing import key_of
 from sft_core.data.rows import Int32
-from sft_core.data.schema import rows_of, with_origin
+from sft_core.data.schema import rows_of, token_column, with_origin
+from sft_core.data.targets import with_context
 from sft_core.store import remote
 from sft_core.store.cache import CachedBatch, read_batch, read_json, write_json
 from sft_core.store.manifest import Shard
@@ -35,6 +36,8 @@ class Slice(NamedTuple):
     trained_tokens: int
     key: tuple[str, ...]
     """Names their content."""
+    context: Int32
+    """[rows]: how many of its first trained tokens each has as context instead."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ShardJob:
     source: str
     max_length: int
     slices: list[Slice]
+    rebuild: bool = False
 
 
 class Written(NamedTuple):
@@ -71,8 +75,8 @@ def plan_shards(out: str, split: str, source: str, max_length: int, slices: Sequ
 def write_shard(job: ShardJob) -> Written:
     """Write a shard, unless it is there and as it was written."""
     store, path, started = Store(job.out), f"cache/{job.key}.shard", time.perf_counter()
-    note = read_json(store, path, ShardNote)
-    if note is None or _fingerprint(store, note.shard) != note.fingerprint:
+    note = None if job.rebuild else read_json(store, path, ShardNote)
+    if note is None or not _is_as_written(store, note):
         hashes = []
 
         def tables() -> Iterator[pa.Table]:
@@ -86,7 +90,7 @@ def write_shard(job: ShardJob) -> Written:
         )
         store.write(shard.path, data)
         write_hashes(store, shard, np.concatenate(hashes))
-        note = ShardNote(shard=shard, fingerprint=_fingerprint(store, shard))
+        note = ShardNote(shard=shard, fingerprint=remote.fingerprint(store.url(shard.path)))
         write_json(store, path, note)
     progress.report(progress.Event("shard", 1))
     return Written(note.shard, time.perf_counter() - started)
@@ -96,14 +100,18 @@ def read_slice(store: Store, piece: Slice) -> Iterator[pa.Table]:
     """Its rows, with their origins. Nearly all rows are kept, and a few long runs of them need no copy."""
     table = with_origin(read_batch(store, piece.batch), piece.file, piece.lines_before)
     runs = np.split(piece.rows, np.flatnonzero(np.diff(piece.rows) > 1) + 1)
-    if len(runs) > _FEW_RUNS or len(piece.rows) < len(table) / 2:  # A view would keep the whole batch in memory.
+    if piece.context.any():
+        table = table.take(piece.rows)
+        tokens = token_column(with_context(rows_of(table), piece.context))
+        yield table.drop_columns("tokens").append_column("tokens", tokens)
+    elif len(runs) > _FEW_RUNS or len(piece.rows) < len(table) / 2:  # A view would keep the whole batch in memory.
         yield table.take(piece.rows)
     else:
         yield from (table.slice(int(run[0]), len(run)) for run in runs)
 
 
-def _fingerprint(store: Store, shard: Shard) -> str:
+def _is_as_written(store: Store, note: ShardNote) -> bool:
     try:
-        return remote.fingerprint(store.url(shard.path))
+        return remote.fingerprint(store.url(note.shard.path)) == note.fingerprint
     except FileNotFoundError:
-        return ""
+        return False

@@ -5,7 +5,8 @@ has one or was never finished. The files are not plain Arrow IPC, which has no c
 times as long over tokens as `add_tokens` does.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -69,7 +70,7 @@ class WordsEntry(BaseModel):
 
 
 class LastPartitions(BaseModel):
-    """Those of the last build. An input can change and give the same version, whose manifest names the earlier ones."""
+    """What the last build cached, which no manifest names if it published nothing, and the outputs of transforms."""
 
     keys: list[str]
 
@@ -80,6 +81,16 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def entry_path(key: str) -> str:
     return f"cache/{key}.json"
+
+
+def key_of_file(path: str) -> str:
+    return path.removeprefix("cache/").partition(".")[0]
+
+
+def remove_keys(store: Store, keys: Collection[str]) -> None:
+    """All files under these keys. Where that fails, `sft gc` removes them."""
+    with contextlib.suppress(SftError):
+        store.remove([name for name in (store.list("cache") if keys else ()) if key_of_file(name) in keys])
 
 
 def write_json(store: Store, path: str, value: BaseModel) -> None:

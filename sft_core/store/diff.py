@@ -1,6 +1,6 @@
 """What differs between two versions. Rows are the same if their source, tokens and mask are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
@@ -47,7 +47,7 @@ class Diff(Changes):
 def diff(store: Store, old: Manifest, new: Manifest) -> Diff:
     sources = {name: _compare_source(store, name, old, new) for name in new.sources | old.sources}
     totals = {kind: sum(getattr(source, kind) for source in sources.values()) for kind in Changes.model_fields}
-    before, after = _settings(old), _settings(new)
+    before, after = (settings_of(m.recipe, m.sources) | {"tokenizer files": m.tokenizer.key} for m in (old, new))
     pairs = {name: (before.get(name), after.get(name)) for name in before | after}
     settings = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
     return Diff(old=old.version, new=new.version, sources=sources, settings=settings, **totals)
@@ -111,13 +111,17 @@ def _compare_source(store: Store, source: str, old: Manifest, new: Manifest) -> 
     )
 
 
-def _settings(manifest: Manifest) -> dict[str, Any]:
-    """By flat names. A manifest lacks the settings of later releases, which are at their defaults."""
-    settings: dict[str, Any] = _defaults(Recipe) | manifest.recipe | {"tokenizer files": manifest.tokenizer.key}
-    for name, source in zip(manifest.sources, settings.pop("sources"), strict=True):
-        defaults = _defaults(Source)
-        settings |= {f"sources.{name}.{key}": value for key, value in source.items() if value != defaults.get(key)}
-    return settings
+def settings_of(recipe: dict[str, Any], sources: Iterable[str]) -> dict[str, Any]:
+    """A manifest's recipe, by flat names. It lacks the settings of later releases, which are at their defaults."""
+    settings: dict[str, Any] = _defaults(Recipe) | recipe
+    for name, source in zip(sources, settings.pop("sources"), strict=True):
+        settings |= {f"sources.{name}.{key}": value for key, value in _chosen(source).items()}
+    return settings | {"decontaminate": list(map(_chosen, settings["decontaminate"]))}
+
+
+def _chosen(source: dict[str, Any]) -> dict[str, Any]:
+    defaults = _defaults(Source)
+    return {key: value for key, value in source.items() if value != defaults.get(key)}
 
 
 def _defaults(model: type[BaseModel]) -> dict[str, Any]:

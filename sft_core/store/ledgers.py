@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from sft_core.errors import DamagedError, SftError
 from sft_core.store import remote
-from sft_core.store.manifest import FORMAT, File, Manifest, read_manifest, read_stored
+from sft_core.store.manifest import FORMAT, File, Manifest, is_start_of, read_manifest, read_stored
 from sft_core.store.storage import Store
 
 UNPUBLISHED = "unpublished.json"
@@ -54,7 +54,7 @@ def read_to_compare(store: Store, name: str) -> Manifest:
         return read_manifest(store, name)
     except SftError:
         last = read_stored(store, UNPUBLISHED, Unpublished)
-        if last and last.manifest and (name == "unpublished" or last.manifest.version.startswith(name)):
+        if last and last.manifest and (name == "unpublished" or is_start_of(name, last.manifest.version)):
             return last.manifest
         raise
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, field_validator, model_validator
 
 from sft_core.errors import DamagedError, SftError, check_format
 from sft_core.store.sealed import unseal
@@ -13,6 +13,7 @@ FORMAT = 1
 LATEST = "latest.json"
 VERSION_PATTERN = "[0-9a-f]{16}"
 TAG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+_SHORTEST_START = 4
 
 
 class File(BaseModel):
@@ -89,7 +90,7 @@ class SourceCounts(BaseModel):
     schemas: dict[str, int]
     """How many records each matched."""
     unused_fields: dict[str, str] = {}
-    """The path of each, with an example value."""
+    """The path of each. A summary has an example value too, unless the field is ignored, and a manifest never has."""
     stripped: dict[str, int] = {}
     """How often each string of `strip` was removed."""
     checks: dict[str, CheckCounts] = {}
@@ -142,6 +143,8 @@ class Counts(BaseModel):
     warnings: list[str]
     moved_to_training: int = 0
     """Validation candidates that had a twin there."""
+    shared_answers: int = 0
+    """Those that are trained after the same history, and so are context only in validation."""
     benchmarks: dict[str, BenchmarkCounts] = {}
     near_duplicates: list[Comparison] = []
     """The largest groups."""
@@ -181,6 +184,15 @@ class Manifest(Counts):
     def files(self) -> list[File]:
         return [*self.shards, *self.tokenizer.files, self.rejects]
 
+    @field_validator("sources")
+    @classmethod
+    def _without_unused_values(cls, sources: dict[str, SourceCounts]) -> dict[str, SourceCounts]:
+        """Those that an earlier release stored are never shown."""
+        return {
+            name: source.model_copy(update={"unused_fields": dict.fromkeys(source.unused_fields, "")})
+            for name, source in sources.items()
+        }
+
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
         """This is all the check that a manifest with no checksum has."""
@@ -191,6 +203,12 @@ class Manifest(Counts):
         return self
 
 
+class HeldRows(BaseModel):
+    splits: dict[str, SplitCounts]
+    checksum: str
+    """Of the sorted hashes of each split's rows."""
+
+
 class Latest(BaseModel):
     format: int = FORMAT
     version: str
@@ -198,6 +216,12 @@ class Latest(BaseModel):
     """When each version last became the latest. Manifests hold no clock, so that equal builds write equal files."""
     rolled_back: list[str] = []
     """Versions that a build publishes again only by force."""
+    held_rows: dict[str, HeldRows] = {}
+    """The rows of each, which are held back under any other version too."""
+    started: float = 0.0
+    """When the newest of the builds that have published listed its inputs."""
+    collections: int = 0
+    """How often `sft gc` has removed files."""
 
 
 class Tag(BaseModel):
@@ -240,7 +264,7 @@ def _resolve(store: Store, name: str) -> str:
         return name
     if tag := re.fullmatch(TAG_PATTERN, name) and read_stored(store, tag_path(name), Tag):
         return tag.version
-    found = [version for version in _stored_versions(store) if version.startswith(name)]
+    found = [version for version in _stored_versions(store) if is_start_of(name, version)]
     if len(found) > 1:
         raise SftError(f'"{name}" starts several versions: {", ".join(found)}. Give more of it.')
     if not found:
@@ -248,9 +272,15 @@ def _resolve(store: Store, name: str) -> str:
     return found[0]
 
 
+def is_start_of(name: str, version: str) -> bool:
+    """A shorter one, such as 1, would name some version by chance."""
+    return len(name) >= _SHORTEST_START and version.startswith(name)
+
+
 def _unknown(store: Store, name: str) -> SftError:
     known = ", ".join([*list_versions(store), *list_tags(store)]) or "none"
-    return SftError(f'{store.root} has no version "{name}". Choose one of its versions: {known}.')
+    remedy = f"Give a tag, or at least {_SHORTEST_START} characters of one of its versions: {known}"
+    return SftError(f'{store.root} has no version "{name}". {remedy}.')
 
 
 def _stored_versions(store: Store) -> dict[str, float]:

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from sft_core.errors import SftError
 from sft_core.store import remote
-from sft_core.store.ledgers import problem_of
-from sft_core.store.manifest import FORMAT, File, read_if_whole
+from sft_core.store.ledgers import UNPUBLISHED, problem_of
+from sft_core.store.manifest import FORMAT, LATEST, File, list_versions, read_if_whole
 from sft_core.store.sealed import seal
 from sft_core.store.storage import Store
 
@@ -38,6 +38,19 @@ def claim(
         is_signed = bool(signature) and start == signature
         if start and not is_signed and all(problem_of(store, file) for file in known if file.path == name):
             raise SftError(f"{store.url(name)} is there already, and is not as this command wrote it. {remedy}")
+
+
+def claim_dataset(store: Store) -> None:
+    """Where a version has been published, a `latest.json` that cannot be read is damaged, and not another's."""
+    if not list_versions(store):
+        claim(store, [LATEST, UNPUBLISHED], "Give the dataset a folder of its own.", signature=b'{"format":')
+
+
+def folder_and_name(url: str) -> tuple[Store, str]:
+    folder, slash, name = url.rpartition("/")
+    if not name or folder.endswith(":/"):
+        raise SftError(f"{url} is a folder. Name a file in it.")
+    return Store(folder + slash or "."), name
 
 
 def receipt_name(name: str) -> str:

@@ -46,6 +46,11 @@ def absolute(url: str) -> str:
     return os.path.abspath(os.path.expanduser(url.removeprefix("file://"))) if is_local(url) else url.rstrip("/")
 
 
+def resolved(url: str) -> str:
+    """One spelling for all the paths, and links, that lead to a file."""
+    return os.path.realpath(absolute(url)) if is_local(url) else absolute(url)
+
+
 def locate(url: str, access: Access = OWN) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path inside it."""
     if is_local(url):
@@ -155,6 +160,8 @@ def info(filesystem: Any, path: str, **options: Any) -> dict[str, Any]:
         if getattr(error.__cause__, "operation_name", "") == "HeadObject":
             try:
                 filesystem.cat_file(path, start=0, end=1)
+            except FileNotFoundError:
+                pass  # As for any folder, so it does not explain the failure.
             except PermissionError:
                 # A folder is no object, so a policy on its files refuses it. A file lists as itself.
                 if filesystem.ls(path) in ([], [path]):

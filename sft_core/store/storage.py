@@ -47,7 +47,7 @@ class Store:
             s3_writes.put(self.url(name), len(data), lambda start, end: data[start:end])
 
     def ensure(self, name: str, data: bytes) -> None:
-        """Write a file that never changes, unless it is there and whole."""
+        """Write a file, unless it is there with this content."""
         if self.read_if_present(name) != data:
             self.write(name, data)
 

@@ -1,29 +1,32 @@
 """`sft verify` and `sft gc`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
 from sft_core.data.hashing import KEY_PATTERN
-from sft_core.errors import DiskFullError
-from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, read_json
-from sft_core.store.lease import lease, live_leases
+from sft_core.errors import DiskFullError, SftError
+from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, key_of_file, read_json
+from sft_core.store.lease import Lease, lease, live_leases
 from sft_core.store.ledgers import UNPUBLISHED, Unpublished, problem_of
 from sft_core.store.manifest import (
     VERSION_PATTERN,
+    Latest,
     Manifest,
     list_tags,
     list_versions,
     manifest_path,
     read_if_whole,
+    read_latest,
     read_manifest,
 )
 from sft_core.store.row_hashes import hashes_path
 from sft_core.store.shards import ShardNote
 from sft_core.store.storage import TEMPORARY_PATTERN, Store
+from sft_core.store.versions import begin_collection
 
 _OURS = {
     "manifests": rf"{VERSION_PATTERN}\.json",  # First, so that an interrupted run leaves no version with files missing.
@@ -51,19 +54,20 @@ class Garbage:
 
 
 def collect_garbage(store: Store, keep: int, dry_run: bool = False) -> Garbage:
-    """Remove what neither the newest `keep` versions nor tagged ones need."""
+    """Remove what is needed neither by the newest `keep` versions, nor by those that are tagged or being read."""
     read_manifest(store)
     if dry_run:
         return _find_garbage(store, keep)
     made_room: dict[str, int] = {}
     while True:
         try:
-            with lease(store, "gc"):
-                garbage = _find_garbage(store, keep)
-                store.remove(garbage.files)
-                garbage.files |= made_room
-                return garbage
-        except DiskFullError:  # There is no room for a lease, so no build can start before one file is gone.
+            with lease(store, "gc") as held:
+                seen, garbage = read_latest(store), _find_garbage(store, keep)
+                if not garbage.files or (seen and begin_collection(store, seen)):
+                    store.remove(_while_held(garbage.files, held))
+                    garbage.files |= made_room
+                    return garbage
+        except DiskFullError:  # There is no room for a lease, so no build can start or end before one file is gone.
             first = dict(islice(_find_garbage(store, keep).files.items(), 1))
             if not first:
                 raise DiskFullError(f"The disk at {store.root} is full, and nothing can go. Lower --keep.") from None
@@ -71,10 +75,17 @@ def collect_garbage(store: Store, keep: int, dry_run: bool = False) -> Garbage:
             made_room |= first
 
 
+def _while_held(names: Iterable[str], held: Lease) -> Iterator[str]:
+    for name in names:
+        if held.has_lapsed:
+            raise SftError("`sft gc` was paused, and a build may have begun meanwhile. Run it again for the rest.")
+        yield name
+
+
 def _find_garbage(store: Store, keep: int) -> Garbage:
     if live_leases(store, "build"):  # It may reuse any file.
         return Garbage(build_running=True)
-    versions = list(list_versions(store))
+    versions = _best_first(store)
     in_use = {*list_tags(store).values(), *live_leases(store, "read").values()}
     garbage = Garbage(kept=versions[:keep] + [version for version in versions[keep:] if version in in_use])
     is_needed = _needs_of(store, garbage.kept)
@@ -83,6 +94,13 @@ def _find_garbage(store: Store, keep: int) -> Garbage:
             if re.fullmatch(f"{folder}/({pattern}|{TEMPORARY_PATTERN})", name) and not is_needed(name):
                 garbage.files[name] = entry.size
     return garbage
+
+
+def _best_first(store: Store) -> list[str]:
+    """From the latest back. Those that were rolled back, or never became the latest, displace none that was good."""
+    latest = read_latest(store) or Latest(version="")
+    good = {latest.version, *latest.published} - set(latest.rolled_back)
+    return sorted(list_versions(store), key=lambda version: version not in good)
 
 
 def _needs_of(store: Store, versions: list[str]) -> Callable[[str], bool]:
@@ -104,6 +122,6 @@ def _needs_of(store: Store, versions: list[str]) -> Callable[[str], bool]:
         if name.endswith(".shard"):
             note = read_json(store, name, ShardNote)
             return note is not None and note.shard.path in files
-        return name in files or name.removeprefix("cache/").partition(".")[0] in partitions
+        return name in files or key_of_file(name) in partitions
 
     return is_needed

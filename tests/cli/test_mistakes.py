@@ -1,28 +1,23 @@
 """Each common mistake gives one message with its remedy, exit status 2, and publishes nothing."""
 
 import shutil
-import sys
 
 import pytest
 
-from sft_core import cli
-from tests.support import chats, tiny_model, tokenizer_path, write_jsonl
+from tests.support import chats, sft, tiny_model, tokenizer_path, write_jsonl
 
 
 @pytest.fixture
-def fails(tmp_path, monkeypatch, capsys):
-    """Run in this process, for speed, in a folder with a good input."""
+def fails(tmp_path, monkeypatch):
+    """Run in a folder with a good input."""
     monkeypatch.chdir(tmp_path)
     write_jsonl("good.jsonl", chats(5))
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["sft", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            cli.run()
-        out, err = capsys.readouterr()
-        assert (caught.value.code, out, err.count("error: ")) == (2, "", 1)
+        done = sft(*arguments, status=2)
+        assert (done.stdout, done.stderr.count("error: ")) == ("", 1)
         assert not list(tmp_path.rglob("latest.json"))
-        return err
+        return done.stderr
 
     return run
 
@@ -93,4 +88,4 @@ def test_the_wrong_model_or_version_is_named(fails, build, tmp_path):
     assert "run `sft prepare` again with --tokenizer" in fails(
         "train", built.url, "--model", other, "--out", "m", "--direct"
     )
-    assert built.summary.version in fails("files", built.url, "--version", "1")
+    assert built.summary.version in fails("files", built.url, "--version", built.summary.version[:3])

@@ -1,21 +1,25 @@
-"""Kills work with SIGKILL at seeded random moments, on S3 with a tenth of the requests failing.
+"""Kills and pauses work at seeded random moments, on S3 with a tenth of the requests failing.
 
-`python -m tests.pipeline.kills` makes 100 kills of builds, gc, tags and rollbacks, and 20 of training.
+`python -m tests.pipeline.kills` makes 100 kills of builds, gc, tags and rollbacks, and 20 of training. It also pauses
+40 builds past their lease, while gc runs or a newer build ends.
 """
 
 import itertools
 import multiprocessing
 import os
 import random
+import signal
 import tempfile
 import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from sft_core import Recipe, Training
 from sft_core.pipeline import prepare
-from sft_core.store import remote, versions
+from sft_core.store import lease, remote, versions
 from sft_core.store.manifest import list_tags, list_versions, read_manifest
 from sft_core.store.storage import Store
 from sft_core.store.upkeep import collect_garbage, verify
@@ -75,6 +79,32 @@ class Killer:
         time.sleep(0.05)  # A request that was on its way may still arrive.
         return next(made) - 1 if not kill_at else victim.exitcode == -9
 
+    def pause(self, meanwhile, work, *arguments, at):
+        """Gives whether it was paused, near request `at`. If so, its lease expired, and `meanwhile` ran."""
+        environment, made, is_due = dict(os.environ, AWS_ENDPOINT_URL=self.url), itertools.count(1), threading.Event()
+        victim = PROCESSES.Process(target=_in_victim, args=(environment, work, *arguments))
+
+        def count(method, path):
+            if next(made) == at:
+                os.kill(victim.pid, signal.SIGSTOP)
+                is_due.set()
+
+        self.proxy.intercept, self.proxy.failure_rate = count, 0.1
+        victim.start()
+        while victim.is_alive() and not is_due.wait(0.01):
+            pass
+        if is_due.is_set():
+            later = SimpleNamespace(time=lambda: time.time() + lease.EXPIRY_SECONDS + 60, sleep=time.sleep)
+            try:
+                time.sleep(self.draw.choice([0, 0.05]))  # The request that it has sent lands during this, or before.
+                with mock.patch.object(lease, "time", later):
+                    meanwhile()
+            finally:
+                os.kill(victim.pid, signal.SIGCONT)
+        victim.join()
+        assert victim.exitcode == 0
+        return is_due.is_set()
+
 
 def state_of(store):
     """What readers see, all of which must be whole."""
@@ -118,6 +148,33 @@ def kill_upkeep(killer, bucket, folder, count):
             yield work.__name__.strip("_")
 
 
+def pause_builds(killer, bucket, folder, count):
+    """Yields what happened during each pause."""
+    raw, start = folder / "paused", Store(f"{bucket}/paused")
+    raw.mkdir()
+    write_jsonl(raw / "0.jsonl", chats(30))
+    _build(start.root, str(raw))
+    write_jsonl(raw / "1.jsonl", chats(30, 30))
+    places = (copy(start, f"{bucket}/paused-{number}") for number in itertools.count())
+    requests = killer.run(_build, (clean := next(places)).root, str(raw))
+    while count:
+        store, expected, is_race = next(places), [read_manifest(clean).version], count % 2
+
+        def meanwhile(store=store, expected=expected, is_race=is_race):
+            if is_race:
+                write_jsonl(raw / "2.jsonl", chats(30, 60))
+                _build(store.root, str(raw))
+                expected[0] = read_manifest(store).version
+            assert not collect_garbage(store, 1).build_running
+            assert verify(store, read_manifest(store)) == {}
+
+        if killer.pause(meanwhile, _build, store.root, str(raw), at=killer.draw.randint(requests // 4, requests)):
+            assert (read_manifest(store).version, verify(store, read_manifest(store))) == (expected[0], {})
+            count -= 1
+            yield "a newer build and gc" if is_race else "gc"
+        (raw / "2.jsonl").unlink(missing_ok=True)
+
+
 def kill_training(killer, bucket, folder, count):
     """Yields the step from which each run resumed."""
     from sft_core.train.checkpoints import find_latest
@@ -146,6 +203,7 @@ def main(folder):
         remote.attempt("s3://kills", lambda s3, path: s3.mkdir(path))
         killer = Killer(proxy, url)
         print("Whole after each kill of:", dict(Counter(kill_upkeep(killer, "s3://kills", folder, 100))), flush=True)
+        print("Whole after each pause for:", dict(Counter(pause_builds(killer, "s3://kills", folder, 40))), flush=True)
         print("The same weights after resuming from steps:", sorted(kill_training(killer, "s3://kills", folder, 20)))
         print(f"{len(proxy.faults):,} requests failed, of {len(proxy.requests) + len(proxy.faults) * 2 // 3:,}.")
 

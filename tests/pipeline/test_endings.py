@@ -18,6 +18,7 @@ def test_sft_chunk_writes_a_seeded_shuffle_and_lists_losses(tmp_path):
 
     def run(*options):
         common = ["--out", tmp_path / "out.v1.jsonl", "--tokenizer", tokenizer_path("smol"), "--max-length", 100]
+        common += ["--max-reject-fraction", 0.4]
         return json.loads(sft("chunk", source, *common, "--json", *options).stdout), read_jsonl(
             tmp_path / "out.v1.jsonl"
         )
@@ -26,7 +27,7 @@ def test_sft_chunk_writes_a_seeded_shuffle_and_lists_losses(tmp_path):
     assert summary["records"]["dropped_parts"] == {"line_too_long": 20}
     assert len(read_jsonl(tmp_path / "out.v1.jsonl.rejects")) == 20
     assert chunks == again
-    assert {"src": "あ3", "trg": "a3"} in chunks
+    assert ("あ3", "a3") in [(chunk["src"], chunk["trg"]) for chunk in chunks]
     assert [chunk["trg"] for chunk in chunks] != [chunk["trg"] for chunk in other]
     assert Counter(chunk["origin"] for chunk in other) == {f"{source}:{n}": 2 for n in range(1, 21)}
 
@@ -57,7 +58,8 @@ def test_sft_chunk_leaves_sides_and_weights_to_the_dataset_and_lists_other_schem
     ]
     recipe = Recipe(sources=sources, out=tmp_path / "chunks", tokenizer=tokenizer_path("smol"), val_fraction=0.5)
     assert write_chunks(recipe, False).records.rejected == {"not_parallel": 1}
-    assert sorted(read_jsonl(tmp_path / "chunks"), key=documents.index) == documents
+    chunks = [{side: chunk[side] for side in ("src", "trg")} for chunk in read_jsonl(tmp_path / "chunks")]
+    assert sorted(chunks, key=documents.index) == documents
 
 
 def test_a_preview_shows_the_rows_of_a_build_also_with_the_dataset_inside_the_input(build, tmp_path):

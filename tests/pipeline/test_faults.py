@@ -19,7 +19,7 @@ from sft_core.store.lease import lease
 from sft_core.store.manifest import list_versions, read_manifest
 from sft_core.store.storage import Store
 from sft_core.store.upkeep import collect_garbage, verify
-from tests.pipeline.kills import Killer, kill_training, kill_upkeep
+from tests.pipeline.kills import Killer, kill_training, kill_upkeep, pause_builds
 from tests.servers import Proxy, running, wait_for
 from tests.support import BYTES, SFT, chats, sft, tokenizer_path, write_jsonl
 
@@ -34,26 +34,32 @@ def test_a_kill_leaves_a_whole_dataset_and_a_rerun_the_clean_one(killer, bucket,
     assert len(set(kill_upkeep(killer, bucket, tmp_path, 4))) > 2
 
 
+def test_a_paused_build_leaves_the_newest_version_whole(killer, bucket, tmp_path):
+    assert len(set(pause_builds(killer, bucket, tmp_path, 4))) == 2
+
+
 def test_killed_training_ends_with_the_weights_of_an_unbroken_run(killer, bucket, tmp_path):
-    assert max(kill_training(killer, bucket, tmp_path, 2)) > 0
+    assert any(step > 0 for step in kill_training(killer, bucket, tmp_path, 10))
 
 
 def test_workers_end_with_a_killed_build_and_its_work_is_reused(tmp_path):
     (tmp_path / "slow.py").write_text(
-        "import os, time\ndef fix(record):\n    while 'stall' in record and os.path.exists('stall'): time.sleep(1)\n"
+        "import os, time\ndef fix(record):\n    open('calls', 'a').write('.')\n"
+        "    while 'stall' in record and os.path.exists('stall'): time.sleep(1)\n"
         "    return record"
     )
     inputs = [write_jsonl(tmp_path / "a", chats(3)), write_jsonl(tmp_path / "b", [{"text": "A text.", "stall": 1}])]
     options = ["--tokenizer", BYTES, "--template", "plain", "--transform", "slow.py:fix", "--workers", 1]
-    arguments = ["prepare", *inputs, *options, "--out", "out", "--direct", "--json"]
+    arguments = ["prepare", *inputs, *options, "--transform-cache", "v1", "--out", "out", "--direct"]
     (tmp_path / "stall").touch()
     with running([*SFT, *arguments], tmp_path / "log", cwd=tmp_path) as process:
-        wait_for(lambda: list(tmp_path.glob("out/cache/*.json")), "the first partition")
+        wait_for(lambda: (tmp_path / "calls").exists() and (tmp_path / "calls").read_text() == "....", "the stall")
         children = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         wait_for(lambda: not any(map(is_alive, children)), "the workers to follow their parent", 30)
     (tmp_path / "stall").unlink()
-    assert json.loads(sft(*arguments, cwd=tmp_path).stdout)["partitions"] == {"encoded": 1, "reused": 1}
+    sft(*arguments, cwd=tmp_path)
+    assert (tmp_path / "calls").read_text() == "....."
 
 
 def is_alive(process):

@@ -100,6 +100,7 @@ numbers = st.lists(st.integers(0, 30), min_size=1, max_size=25)
 @given(old=numbers, new=numbers, seed=st.integers(0, 1), cached=st.booleans())
 def test_a_diff_counts_what_a_comparison_of_all_rows_does(build, tmp_path, old, new, seed, cached):
     store, options = Store(tmp_path), {"template": "plain", "out": tmp_path, "val_fraction": 0.4, "dedup": False}
+    options["force"] = True
     before, after = (
         build(
             None, BYTES, sources=[write_jsonl(tmp_path / "a", [chat(f"{n}?", "!") for n in found])], seed=own, **options
@@ -148,18 +149,18 @@ def test_gc_spares_a_tagged_version(anywhere):
 
 
 def test_a_rollback_holds_until_the_input_changes_or_it_is_forced(anywhere):
-    good, bad = anywhere(a=chats(9)).version, anywhere(a=chats(3)).version
+    good, bad = anywhere(a=chats(9)).version, anywhere(a=chats(8)).version
     versions.roll_back(anywhere.store, good)
     collect_garbage(anywhere.store, 1)
     with pytest.raises(SftError, match="rolled back from this very version"):
         anywhere()
     assert read_latest(anywhere.store).version == good
     assert anywhere(a=chats(10)).published
-    assert anywhere({"force": True}, a=chats(3)).version == anywhere().version == bad
+    assert anywhere({"force": True}, a=chats(8)).version == anywhere().version == bad
 
 
 def test_a_rollback_during_a_build_is_not_undone_by_it(anywhere, monkeypatch):
-    good, _ = anywhere(a=chats(9)).version, anywhere(a=chats(3))
+    good, _ = anywhere(a=chats(9)).version, anywhere(a=chats(8))
     write, raced = Store.update, []
 
     def update(store, name, change):

@@ -102,7 +102,7 @@ def test_rows_and_origins_do_not_depend_on_where_partitions_and_shards_are_cut(b
     monkeypatch.setattr("sft_core.stages.shard.block_tokens", lambda _: 1)
     monkeypatch.setattr("sft_core.stages.ingest.spool._BATCH_ITEMS", 5)
     for size in (97, 400, len(write_jsonl(tmp_path / "one", records[:1])) + 1):
-        monkeypatch.setattr("sft_core.pipeline.plan.PARTITION_BYTES", size)
+        monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", size)
         cut = build(sources=[path])
         assert (cut.rows, cut.rejects) == (whole.rows, whole.rejects)
         assert min(cut.summary.partitions.encoded, len(cut.manifest.shards)) > 1

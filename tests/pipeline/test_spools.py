@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core import Recipe, SftError
+from sft_core.pipeline.inputs import Start, list_inputs
 from sft_core.pipeline.partition import Workload
 from sft_core.pipeline.plan import make_plan
 from sft_core.pipeline.spools import spooling, write_spool
@@ -50,7 +51,7 @@ def test_a_spooled_file_gives_the_rows_and_ledger_of_one_that_is_read_whole(buil
     }
     whole = build(None, BYTES, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sft_core.pipeline.plan.PARTITION_BYTES", size)
+        patch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", size)
         patch.setattr("sft_core.stages.ingest.spool._BATCH_ITEMS", 2)
         spooled = build(None, BYTES, **options)
     assert (spooled.rows, spooled.rejects, spooled.summary.warnings) == (
@@ -65,7 +66,7 @@ def test_a_spooled_file_gives_the_rows_and_ledger_of_one_that_is_read_whole(buil
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("sft_core.pipeline.plan.PARTITION_BYTES", 1000)
+    monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", 1000)
     monkeypatch.setattr("sft_core.stages.ingest.spool._BATCH_ITEMS", 2)
 
 
@@ -85,7 +86,7 @@ def test_encoding_starts_before_a_file_is_read_and_damage_at_its_end_still_stops
     path.write_text(path.read_text()[:-5])
     recipe = Recipe(sources=[path], out=tmp_path / "out", tokenizer=BYTES, template="plain")
     store = Store(recipe.out)
-    partitions = make_plan(recipe, store).files[0].partitions
+    partitions = make_plan(list_inputs(recipe, store, Start.now(store))).files[0].partitions
     workloads = [Workload(store.root, [partition]) for partition in partitions]
 
     def start(partition):

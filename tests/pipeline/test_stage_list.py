@@ -112,6 +112,7 @@ RECORDS = [
     {"messages": [{"role": "user", "content": "q"}, {"role": "bot", "content": "a"}]},
     {"question": "q", "answer": "a", "note": "n", "inner": [{"text": "An inner text."}]},
     {"text": "A plain text of some length."},
+    {"text": "ghp_" + "Zk3Vq8LmT2xW9bNc4RfY7uHd1JsP6aGe0oKi"},
     {"src": "一 1\n二 2\n三 3", "trg": "One 1\nTwo 2"},
     {"src": "あ\n" * 39 + "い", "trg": "a\n" * 39 + "b"},
 ]
@@ -134,6 +135,7 @@ READING = {
     "header": False,
     "ignore": ["note"],
     "pretemplated": True,
+    "keep_secrets": True,
     "train_on": "last-turn",
     "template_kwargs": {"mood": "calm"},
 }
@@ -176,6 +178,7 @@ WITHOUT_EFFECT_ON_ROWS = {
     "anonymous": True,
     "profile": "other",
     "gates": {"max_shrink": 0.5},
+    "transform_cache": "v1",
 }
 
 
@@ -206,6 +209,7 @@ def test_a_changed_setting_gives_a_warm_build_the_result_of_a_clean_one(build, t
     changed = base | (change if model is Recipe else {"sources": [{"path": path} | change, *others]})
     if field == "trg_path":
         changed["max_length"] = base["max_length"] = 512
+        changed["keep_secrets"] = base["keep_secrets"] = True  # The two files are one document.
 
     def result(built):
         return built.rows, built.rejects, built.summary.warnings

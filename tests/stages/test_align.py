@@ -170,7 +170,7 @@ def test_the_version_does_not_depend_on_partitions_or_on_earlier_builds(build, t
     write_jsonl(folder / "b.jsonl", records[8:])
     warm, clean = build(**options, out=tmp_path / "warm"), build(**options)
     assert warm.summary.version == clean.summary.version
-    monkeypatch.setattr("sft_core.pipeline.plan.PARTITION_BYTES", 9000)
+    monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", 9000)
     cut = build(**options)
     assert (cut.rows, cut.rejects) == (clean.rows, clean.rejects)
 

@@ -62,7 +62,7 @@ HARMLESS = [
 @pytest.mark.parametrize("check", PLANTED)
 def test_a_check_counts_its_planted_cases_and_filters_them_only_when_asked(build, check):
     records = [*PLANTED[check], *HARMLESS]
-    counted, filtered = build(records), build(records, reject_on=[check], max_reject_fraction=0)
+    counted, filtered = build(records, keep_secrets=True), build(records, reject_on=[check], max_reject_fraction=0)
     (source,) = counted.summary.sources.values()
     assert {name: found.records for name, found in source.checks.items()} == {check: 3}
     assert [example.origin[-2:] for example in source.checks[check].examples] == [":1", ":2", ":3"]
@@ -83,7 +83,7 @@ def test_any_answer_that_ends_in_a_loop_is_found(opening, words, times):
 
 
 def test_an_examples_origin_counts_the_lines_of_earlier_partitions(build, monkeypatch):
-    monkeypatch.setattr("sft_core.pipeline.plan.PARTITION_BYTES", 2000)
+    monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", 2000)
     (source,) = build([*chats(60), PLANTED["html"][0]]).summary.sources.values()
     assert source.checks["html"].examples[0].origin.endswith(":61")
 

@@ -17,6 +17,7 @@ def sides(sources, max_val):
     """Each group's sides, for sources that are lists of groups."""
     source, group = [n for n, found in enumerate(sources) for _ in found], np.array(sum(sources, []), np.uint64)  # noqa: RUF017
     records = pl.DataFrame({"source": np.array(source, np.uint32), "high": group, "low": group, "group": group})
+    records = records.with_columns(pin=pl.lit(0, pl.UInt8))
     val = Split(split=[None] * len(sources), val_fraction=0.3, max_val=max_val, seed=666).run(records, None)["val"]
     return {
         number: {side for other, side in zip(group, val, strict=True) if other == number} for number in group.tolist()
@@ -40,11 +41,13 @@ def test_appending_and_reordering_files_moves_no_training_row(build, tmp_path):
         assert not {row["group"] for row in built.train} & {row["group"] for row in built.val}
         return {tuple(row["input_ids"]) for row in built.val}
 
-    first = build(sources=[a, b], val_fraction=0.05)
-    assert validation(build(sources=[b, a], val_fraction=0.05)) == validation(first)
+    first = build(sources=[a, b], val_fraction=0.05, max_val=50)
+    assert validation(build(sources=[b, a], val_fraction=0.05, max_val=50)) == validation(first)
     assert 50 < len(first.val) <= 100
     write_jsonl(a, chats(2000) + chats(200, 5000))
-    assert not validation(build(sources=[a, b], val_fraction=0.05)) & {tuple(row["input_ids"]) for row in first.train}
+    assert not validation(build(sources=[a, b], val_fraction=0.05, max_val=50)) & {
+        tuple(row["input_ids"]) for row in first.train
+    }
 
 
 def test_each_source_keeps_its_own_rows_and_cap(build, tmp_path):

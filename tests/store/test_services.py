@@ -67,6 +67,13 @@ def test_only_the_part_that_failed_is_sent_again(bucket, proxy, monkeypatch):
     assert (sent, Store(bucket).read("large") == data) == ({"1": 1, "2": 2, "3": 1, "4": 1}, True)
 
 
+def test_a_folder_whose_first_lookup_fails_is_not_taken_for_missing(bucket, proxy, read):
+    Store(bucket).write("raw/a.jsonl", LINES)
+    failures = [s3_error(500, "InternalError")]
+    proxy.intercept = lambda method, _: failures.pop() if method == "HEAD" and failures else None
+    assert (len(read(f"{bucket}/raw").rows), failures) == (5, [])
+
+
 @pytest.mark.parametrize(
     "answer", [s3_error(400, "KMS.ThrottlingException"), s3_error(429, "Busy", **{"Retry-After": 30})]
 )

@@ -1,4 +1,4 @@
-"""The check stage: counts the records that look wrong. It changes none, and leaves out only what `reject_on` names."""
+"""The check stage: counts the records that look wrong. It leaves out secrets, and what `reject_on` names."""
 
 import json
 from bisect import bisect_right
@@ -14,6 +14,8 @@ from sft_core.stages.base import FILTERED, RecordStage
 from sft_core.stages.check import patterns
 from sft_core.stages.check.repetition import find_echo, find_loop
 
+SECRET = "secret"
+
 
 @dataclass(frozen=True)
 class Check(RecordStage):
@@ -21,6 +23,7 @@ class Check(RecordStage):
     by_design = (FILTERED,)
 
     reject_on: Sequence[str]
+    keep_secrets: bool | None
 
     def run(self, batches: Iterable[list[Record]], ledger: Ledger) -> Iterator[list[Record]]:
         for records in batches:
@@ -28,10 +31,18 @@ class Check(RecordStage):
             for index, found in _findings(records).items():
                 for check, excerpt in found.items():
                     ledger.flag(records[index], check, excerpt)
-                if check := next((check for check in self.reject_on if check in found), ""):
-                    ledger.reject(records[index], RecordError(FILTERED, f"{check}: {found[check]}"))
+                if error := self._reject(found):
+                    ledger.reject(records[index], error)
                     rejected.add(index)
             yield [record for index, record in enumerate(records) if index not in rejected] if rejected else records
+
+    def _reject(self, found: dict[str, str]) -> RecordError | None:
+        if check := next((check for check in self.reject_on if check in found), ""):
+            return RecordError(FILTERED, f"{check}: {found[check]}")
+        if SECRET in found and not self.keep_secrets:
+            remedy = "Revoke and remove it, or if it is harmless, set keep_secrets: true."
+            return RecordError(SECRET, f"it holds a key or token: {found[SECRET]} {remedy}")
+        return None
 
 
 def _findings(records: list[Record]) -> dict[int, dict[str, str]]:
@@ -39,7 +50,7 @@ def _findings(records: list[Record]) -> dict[int, dict[str, str]]:
     found: dict[int, dict[str, str]] = defaultdict(dict)
     encoded = []
     for index, record in enumerate(records):
-        prompt, has_extras, texts = "", bool(record.tools), []
+        prompt, has_extras, texts = "", bool(record.tools or record.columns or record.template_kwargs), []
         for message in record.messages:
             text = message.content
             texts.append(text.encode())
@@ -56,6 +67,9 @@ def _findings(records: list[Record]) -> dict[int, dict[str, str]]:
         encoded.append(b"\0".join(texts))
     for index, check, excerpt in _patterns(records, encoded):
         found[index].setdefault(check, excerpt)
+    for checks in found.values():
+        if SECRET in checks:  # Text beside a key may be its password, or the other half of it.
+            checks.update(dict.fromkeys(checks.keys() - {SECRET}, "not shown, since it holds a secret"))
     return dict(sorted(found.items()))
 
 
@@ -77,6 +91,7 @@ def _patterns(records: list[Record], encoded: list[bytes]) -> Iterator[tuple[int
 
 
 def _extras(record: Record) -> str:
-    """Its reasoning, calls and tools, as one text."""
+    """Its reasoning, calls, tools, variables and further columns, as one text."""
     items = [item for message in record.messages for item in (message.extra or {}).values()] + (record.tools or [])
+    items += [*(record.template_kwargs or {}).values(), *filter(None, (record.columns or {}).values())]
     return "\n".join(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in items)

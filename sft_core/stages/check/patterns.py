@@ -61,7 +61,10 @@ def find(check: str, record: Record, extras: str) -> str | None:
         texts.append(extras)
     elif any(_MARKUP_IS_MEANT.search(text.encode()) for text in texts):
         return None  # In code, or in a chat about markup, it is meant.
-    finder = {"mojibake": _mojibake, "html": _html, "refusal": _refusal, "secret": secrets.find_secret}[check]
+    if check == "secret":  # With nothing around it, which may be a password or the other half of the key.
+        secret = next(filter(None, map(secrets.find_secret, texts)), None)
+        return secret and " ".join(secrets.masked(secret[0]).partition("…")[0][:_AROUND].split()) + "…"
+    finder = {"mojibake": _mojibake, "html": _html, "refusal": _refusal}[check]
     return next((_excerpt(text, match) for text in texts if (match := finder(text))), None)
 
 

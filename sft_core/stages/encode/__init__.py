@@ -11,6 +11,7 @@ from sft_core.config.recipe import Overlong, TrainOn
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Record
 from sft_core.data.schema import row_table
+from sft_core.data.targets import Targets
 from sft_core.stages.base import RecordStage
 from sft_core.stages.encode import findings
 from sft_core.stages.encode.encoder import Encoder, Limits
@@ -47,13 +48,13 @@ class Encode(EncoderStage):
         spelled = Controls(() if self.pretemplated else self.tokenizer.chat_format.unused_tokens)
         for records in batches:
             slow_calls = engine.slow_calls
-            rows, owners = self.encoder(records, ledger, bool(self.pretemplated))
+            rows, owners, hashes = self.encoder(records, ledger, bool(self.pretemplated))
             ledger.counts[findings.TOKENS] += len(rows.tokens)
             if spelled.tokens:
                 findings.note_spelled_tokens(owners, spelled, ledger)
             if engine.may_have_lost_text(slow_calls):
                 findings.count_unwritable(owners, engine, ledger)
-            yield row_table(rows, owners)
+            yield row_table(rows, owners, Targets(hashes, self.encoder.targets.sizes(rows)))
 
     def warnings(self, totals: Ledger) -> Iterable[str]:
         return findings.warnings(totals.counts, self.max_history)

@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from sft_core.config.recipe import Overlong, TrainOn
 from sft_core.data.ledger import Ledger
@@ -14,6 +15,7 @@ from sft_core.data.records import Message, Notes, Record, Tools, Variables
 from sft_core.data.rows import Int32, Int64, Rows, offsets_of
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.encode import findings, overlong
+from sft_core.stages.encode.targets import TargetFinder
 from sft_core.stages.encode.templates.builtin import get_template, template_choices
 from sft_core.stages.encode.templates.jinja_layout import JinjaLayout, compile_templates
 from sft_core.stages.encode.templates.layout import WARNING, Layout
@@ -37,6 +39,7 @@ class Encoded(NamedTuple):
     rows: Rows
     records: list[Record]
     """The record that each row came from."""
+    target_hashes: list[list[int]]
 
 
 class Encoder:
@@ -45,6 +48,7 @@ class Encoder:
         bos = chat_format.specials.bos
         self._bos = ~np.array([engine.token_id(bos)] if bos else [], np.int32)
         self._eos = np.array([engine.token_id(chat_format.specials.eos)], np.int32)
+        self.targets = TargetFinder(engine, limits.train_on == "everything")
 
     @cached_property
     def layout(self) -> Layout[Any]:
@@ -69,14 +73,16 @@ class Encoder:
             return self._chats(records, ledger)
         parts = self._texts(texts, ledger, pretemplated), self._chats([r for r in records if r.kind != "text"], ledger)
         rows, owners = Rows.concat([part.rows for part in parts]), parts[0].records + parts[1].records
+        hashes = parts[0].target_hashes + parts[1].target_hashes
         if not parts[1].records:
-            return Encoded(rows, owners)
+            return Encoded(rows, owners, hashes)
         order = sorted(range(len(owners)), key=lambda row: owners[row].number)
-        return Encoded(Rows.concat([rows.slice(row, row + 1) for row in order]), [owners[row] for row in order])
+        rows = Rows.concat([rows.slice(row, row + 1) for row in order])
+        return Encoded(rows, [owners[row] for row in order], [hashes[row] for row in order])
 
     def _chats(self, records: list[Record], ledger: Ledger) -> Encoded:
         if not records:
-            return Encoded(Rows.concat([]), [])
+            return Encoded(Rows.concat([]), [], [])
         self._check_template(records, ledger)
         notes: list[Notes] = [{} for _ in records]
         drafts, counts, too_long = self._draft(records, notes, ledger)
@@ -86,23 +92,24 @@ class Encoder:
         too_long.update((np.searchsorted(first_row, long_rows, "right") - 1).tolist())
 
         changes: dict[tuple[int, int], Rows] = {}
+        fitted_drafts = []
         for index in sorted(too_long):
             span = int(first_row[index]), int(first_row[index + 1])
             try:
-                fitted = self._fit(records[index], rows.slice(*span), notes[index], ledger)
+                fitted, own = self._fit(records[index], rows.slice(*span), drafts[slice(*span)], notes[index], ledger)
             except RecordError as error:
                 ledger.reject(records[index], error)
-                fitted = Rows.concat([])
+                fitted, own = Rows.concat([]), []
             changes[span] = Rows.concat([changes[span], fitted]) if span in changes else fitted
             counts[index] = len(fitted)
+            fitted_drafts.append((span, own))
+        for (first, last), own in reversed(fitted_drafts):
+            drafts[first:last] = own
         self._count_repeats(rows, [span for span in _several(first_row) if span not in changes], ledger)
-        for record, noted in compress(zip(records, notes, strict=True), notes):
-            if warning := noted.pop(WARNING, None):
-                ledger.warn(warning)
-            for reason, detail in noted.items():
-                ledger.drop_part(record, reason, detail)
+        _list_notes(records, notes, ledger)
         owners = [record for record, count in zip(records, counts, strict=True) for _ in range(count)]
-        return Encoded(rows.splice(changes) if changes else rows, owners)
+        hashes = list(map(self.targets.hashes, map(self.layout.parts, drafts), owners))
+        return Encoded(rows.splice(changes) if changes else rows, owners, hashes)
 
     def _draft(
         self, records: list[Record], notes: list[Notes], ledger: Ledger
@@ -126,10 +133,14 @@ class Encoder:
             counts.append(len(rows))
         return drafts, counts, too_long
 
-    def _fit(self, record: Record, rows: Rows, notes: Notes, ledger: Ledger) -> Rows:
+    def _fit(
+        self, record: Record, rows: Rows, drafts: list[Any], notes: Notes, ledger: Ledger
+    ) -> tuple[Rows, list[Any]]:
+        """The rows that take the place of these, with their drafts."""
         limits = self._limits
         if limits.overlong != "split":
-            return self._cut_or_drop(rows, notes)
+            cut = self._cut_or_drop(rows, notes)
+            return Rows.concat(list(cut.values())), [drafts[index] for index in cut]
         length = partial(self.length, tools=record.tools, variables=record.template_kwargs)
         keep_history = limits.train_on != "everything"
         pieces, dropped = overlong.split_chat(
@@ -139,15 +150,18 @@ class Encoder:
             raise RecordError("too_long", f"no answer fits {limits.max_length} tokens with its prompt. {_RAISE_LIMIT}")
         if dropped:
             numbers = ", ".join(str(index + 1) for index in dropped)
-            notes["answer_too_long"] = f"message(s) {numbers} do not fit {limits.max_length} tokens with their prompt."
-        drafts = [self.layout.draft(piece, record.tools, notes, record.template_kwargs) for piece in pieces]
-        fitted = self.layout.tokenize([row for rows in drafts for row in rows])
-        repeated = self._count_repeats(fitted, _several(offsets_of(list(map(len, drafts)))), ledger)
+            detail = f"message(s) {numbers} do not fit {limits.max_length} tokens with their prompt. {_RAISE_LIMIT}"
+            answers = sum(message.train for message in record.messages)
+            ledger.drop_part(record, "answer_too_long", detail, share=len(dropped) / answers)
+        by_piece = [self.layout.draft(piece, record.tools, notes, record.template_kwargs) for piece in pieces]
+        drafts = [row for rows in by_piece for row in rows]
+        fitted = self.layout.tokenize(drafts)
+        repeated = self._count_repeats(fitted, _several(offsets_of(list(map(len, by_piece)))), ledger)
         if len(pieces) > 1:
             with contextlib.suppress(RecordError):  # Only a warning needs the length of the whole.
                 whole = length([*(message.as_context() for message in record.messages[:-1]), record.messages[-1]])
                 ledger.counts[findings.REPEATED_BY_CUTTING] += max(0, len(fitted.tokens) - repeated - whole)
-        return fitted
+        return fitted, drafts
 
     def _count_repeats(self, rows: Rows, chats: list[tuple[int, int]], ledger: Ledger) -> int:
         """The tokens in all but the longest row of each chat, which is given as a range of rows."""
@@ -156,12 +170,12 @@ class Encoder:
         ledger.counts[findings.REPEATED_BY_TEMPLATE] += repeated
         return int(repeated)
 
-    def _cut_or_drop(self, rows: Rows, notes: Notes) -> Rows:
+    def _cut_or_drop(self, rows: Rows, notes: Notes) -> dict[int, Rows]:
         limit, length = self._limits.max_length, rows.lengths.max()
         if self._limits.overlong == "drop":
             raise RecordError("too_long", f"it has {length} tokens, over the limit of {limit}. {_RAISE_LIMIT}")
         cut = overlong.truncate(rows, limit)
-        if not len(cut):
+        if not cut:
             raise RecordError("too_long", f"the prompt alone fills the limit of {limit} tokens. {_RAISE_LIMIT}")
         notes["truncated"] = f"cut from {length} tokens to {limit}."
         return cut
@@ -183,14 +197,15 @@ class Encoder:
                     found = [np.concatenate([self._bos, window]) for window in overlong.windows(tokens, size)]
                 else:
                     whole = np.concatenate([self._bos, tokens])
-                    found = [self._cut_or_drop(Rows.of(whole, [len(whole)]), notes).tokens]
+                    found = [self._cut_or_drop(Rows.of(whole, [len(whole)]), notes)[0].tokens]
                     ledger.drop_part(record, "truncated", notes["truncated"])
             except RecordError as error:
                 ledger.reject(record, error)
                 continue
             rows += found
             owners += [record] * len(found)
-        return Encoded(Rows.of(np.concatenate([self._eos[:0], *rows]), [len(row) for row in rows]), owners)
+        hashes = [[xxh3_64_intdigest(row.data)] for row in rows]  # A window of plain text is one target.
+        return Encoded(Rows.of(np.concatenate([self._eos[:0], *rows]), [len(row) for row in rows]), owners, hashes)
 
     def _pretemplated(self, ids: Int32, record: Record, ledger: Ledger) -> tuple[Int32, bool]:
         """Without the BOS that each window gets, and whether the text ends with a control token of its own."""
@@ -208,6 +223,14 @@ class Encoder:
             if any(record.kind == "chat" for record in records):
                 raise SftError(f"The tokenizer has no chat template. Set --template to {template_choices()}.")
             ledger.warn("the tokenizer has no chat template, so parallel text is laid out with `vanilla`.")
+
+
+def _list_notes(records: list[Record], notes: list[Notes], ledger: Ledger) -> None:
+    for record, noted in compress(zip(records, notes, strict=True), notes):
+        if warning := noted.pop(WARNING, None):
+            ledger.warn(warning)
+        for reason, detail in noted.items():
+            ledger.drop_part(record, reason, detail)
 
 
 def _several(first_row: Int64) -> list[tuple[int, int]]:

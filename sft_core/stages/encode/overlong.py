@@ -68,7 +68,10 @@ def windows(tokens: Int32, size: int) -> Iterator[Int32]:
     yield from np.split(tokens, cuts)
 
 
-def truncate(rows: Rows, max_length: int) -> Rows:
-    """Cut each row at the limit, and leave out those with nothing left to train. A cut answer gets no stop token."""
-    cut = [(rows[index][:max_length], rows.seams[index : index + 1]) for index in range(len(rows))]
-    return Rows.concat([Rows(row, np.array([0, len(row)]), seams) for row, seams in cut if (row[1:] >= 0).any()])
+def truncate(rows: Rows, max_length: int) -> dict[int, Rows]:
+    """By its index, each row cut at the limit, if it has anything left to train. A cut answer gets no stop token."""
+    return {
+        index: Rows(row, np.array([0, len(row)]), rows.seams[index : index + 1])
+        for index in range(len(rows))
+        if ((row := rows[index][:max_length])[1:] >= 0).any()
+    }

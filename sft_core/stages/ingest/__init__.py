@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sft_core import progress
 from sft_core.data.ledger import Ledger, Place
-from sft_core.data.records import Record
+from sft_core.data.records import Pin, Record
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.base import FILTERED, RecordStage
 from sft_core.stages.ingest.advice import field_paths
 from sft_core.stages.ingest.inputs import Piece
 from sft_core.stages.ingest.labels import UNDESIRABLE
 from sft_core.stages.ingest.mapper import Mapper
+from sft_core.stages.ingest.marked_splits import HELD_OUT
 from sft_core.stages.ingest.objects import Found, Objects
 from sft_core.stages.ingest.paths import has_path, value_at
 from sft_core.stages.ingest.readers import Reader, ReadOptions
 from sft_core.stages.ingest.tmx import Translation
 from sft_core.stages.ingest.transform import Transform, UserFunction
+from sft_core.stages.ingest.unused import UnusedFields
 from sft_core.stages.ingest.values import SpellingLostError, as_cell
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class _Object:
 @dataclass(frozen=True)
 class Ingest(RecordStage, ReadOptions):
     name = "ingest"
-    by_design = (UNDESIRABLE, FILTERED)
+    by_design = (UNDESIRABLE, FILTERED, HELD_OUT)
 
     records: str | None
     transform: UserFunction | None
@@ -60,8 +62,10 @@ class Ingest(RecordStage, ReadOptions):
 
     def run(self, batches: Iterable[Piece], ledger: Ledger) -> Iterator[list[Record]]:
         (piece,) = batches
-        objects = self._objects(piece, ledger)
-        reader = Reader(piece, self, objects.mapper, ledger)
+        objects, reader = self.open(piece, ledger)
+        if piece.file.pin == Pin.TEST:
+            yield from _held_out(reader, replace(objects, transform=None), ledger)
+            return
         batch: list[Record] = []
         filled, is_whole_file = 0, bool(piece.file.partner and self.realign)
         found = _numbered(reader, objects, ledger)
@@ -74,6 +78,7 @@ class Ingest(RecordStage, ReadOptions):
             else:
                 for record in records:
                     record.line, record.number, record.is_whole_file = entry.line, ledger.read, is_whole_file
+                    record.pin = max(record.pin, piece.file.pin)
                     ledger.read += 1
                 batch += records
                 filled += entry.size
@@ -83,20 +88,19 @@ class Ingest(RecordStage, ReadOptions):
         yield self._counted(batch, reader, ledger)
 
     def write_spool(self, piece: Piece) -> None:
-        ledger = Ledger()
-        Reader(piece, self, self._objects(piece, ledger).mapper, ledger).write_spool()
+        self.open(piece, Ledger())[1].write_spool()
 
     def prepared(self, batches: Iterable[Piece]) -> Self:
         if self.where:
-            self._check_columns(batches)
+            self._check_columns(piece for piece in batches if piece.file.pin != Pin.TEST)
         return self
 
     def _check_columns(self, pieces: Iterable[Piece]) -> None:
         """Reads until each column of `where` has been seen, which is mostly one record."""
         missing, seen, count = self._condition.paths, dict[str, None](), 0
         for piece in pieces:
-            objects = self._objects(piece, Ledger())
-            for entry in _numbered(Reader(piece, self, objects.mapper, Ledger()), objects, Ledger()):
+            objects, reader = self.open(piece, Ledger())
+            for entry in _numbered(reader, objects, Ledger()):
                 if isinstance(entry.value, RecordError):
                     continue
                 if not (missing := [path for path in missing if not has_path(entry.value, path)]):
@@ -123,20 +127,22 @@ class Ingest(RecordStage, ReadOptions):
 
         return Condition.parse(str(self.where))
 
-    def _objects(self, piece: Piece, ledger: Ledger) -> Objects:
+    def open(self, piece: Piece, ledger: Ledger) -> tuple[Objects, Reader]:
         columns = {"src": "src", "trg": "trg", "group": "group"} if piece.file.partner else self.columns
         also_used = [*self.keep, *(self._condition.paths if self.where else ())]
         mapper = Mapper(ledger, columns, self.roles, self.system, self.prompt, self.ignore or (), also_used)
         mapper.needs_all_columns = self.transform is not None
-        return Objects(mapper, self.records, Transform(self.transform) if self.transform else None)
+        objects = Objects(mapper, self.records, Transform(self.transform) if self.transform else None)
+        return objects, Reader(piece, self, mapper, ledger)
 
     def _filtered(self, found: Iterator[_Object], most: int, ledger: Ledger) -> Iterator[_Object]:
         """An object that fails the condition has its reject in its place."""
         from sft_core.stages.ingest.where import apply_condition
 
+        is_ignored = UnusedFields(self.ignore or (), ledger).is_ignored
         for batch in _batched(found, most):
             values = [entry.value for entry in batch if isinstance(entry.value, dict)]
-            errors = apply_condition(self._condition, values)
+            errors = apply_condition(self._condition, values, is_ignored)
             ledger.counts[_PASSED] += errors.count(None)
             if not any(errors):
                 yield from batch
@@ -186,6 +192,15 @@ def _numbered(reader: Reader, objects: Objects, ledger: Ledger) -> Iterator[_Obj
                 yield _Object(count if reader.counts_objects else line, value, item, place, size // len(found))
     if reader.counts_objects:
         ledger.lines = count
+
+
+def _held_out(reader: Reader, objects: Objects, ledger: Ledger) -> Iterator[list[Record]]:
+    """A test file need not have answers, so its records are counted and never mapped."""
+    error = RecordError(HELD_OUT, "its file is called test. To train it, give its source split: train.")
+    for entry in _numbered(reader, objects, ledger):
+        ledger.reject(Place(entry.line, ledger.read), error)
+        ledger.read += 1
+    yield []
 
 
 def _batched(found: Iterator[_Object], most: int) -> Iterator[list[_Object]]:

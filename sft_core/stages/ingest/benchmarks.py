@@ -32,7 +32,7 @@ class _Questions(Ingest):
         return super()._map(value, mapper)
 
 
-def read_benchmark(source: Source) -> Benchmark:
+def read_benchmark(source: Source, max_reject_fraction: float) -> Benchmark:
     benchmark, lost = Benchmark(str(source.name), [], [], []), []
     for file in _files(source):
         ledger = Ledger()
@@ -50,7 +50,10 @@ def read_benchmark(source: Source) -> Benchmark:
             "questions, as in {path: …, columns: {prompt: NAME}}. For a table with no header, set header: false too."
         )
     if lost:
-        benchmark.warnings.append(f"{len(lost):,} item(s) of the benchmark {source.name} cannot be read: {lost[0]}")
+        problem = f"{len(lost):,} item(s) of the benchmark {source.name} cannot be read: {lost[0]}"
+        if len(lost) > max_reject_fraction * (len(lost) + len(benchmark.items)):
+            raise SftError(f"{problem} Their copies would be trained. Fix them, or raise --max-reject-fraction.")
+        benchmark.warnings.append(problem)
     return benchmark
 
 

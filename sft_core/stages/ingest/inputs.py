@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
+from pydantic import BaseModel
 
 from sft_core.config.recipe import Source
+from sft_core.data.records import Pin
 from sft_core.errors import SftError
 from sft_core.stages.ingest import layouts
+from sft_core.stages.ingest.marked_splits import pins_of_files
 from sft_core.store import remote
+from sft_core.store.cache import Blob
 
 _DATA_FILE = re.compile(
     r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt|tmx)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE
@@ -30,6 +34,8 @@ class InputFile:
     partner: "InputFile | None" = None
     """The target side of two aligned text files."""
     access: remote.Access = remote.OWN
+    pin: Pin = Pin.NONE
+    """What its name says, beside a file that is called train."""
 
     def open(self, on_read: remote.OnRead | None = None) -> remote.RangeFile:
         return remote.RangeFile(self.url, self.size, on_read, self.access)
@@ -59,6 +65,23 @@ class SpoolPlace(NamedTuple):
     piece_bytes: int
 
 
+class Part(BaseModel):
+    """The items of a piece, as they lie in the cache."""
+
+    batches: list[Blob] | None = None
+    """None in the one entry of a file that needs no spool."""
+    counts_objects: bool = False
+    warnings: list[str] = []
+    lines: int = 0
+
+
+class TransformOutput(NamedTuple):
+    out: str
+    part: Part
+    digest: str
+    """Of all that the part holds."""
+
+
 @dataclass(frozen=True)
 class Piece:
     """The records of a file that start between two byte offsets."""
@@ -69,6 +92,8 @@ class Piece:
     batch_records: int = 16384
     spool: SpoolPlace | None = None
     """Where its items lie, if the file can only be read in order and has several pieces."""
+    transformed: TransformOutput | None = None
+    """What is read in its place."""
 
     @property
     def size(self) -> int:
@@ -82,6 +107,27 @@ class _Listing(NamedTuple):
     is_folder: bool
 
 
+def find_all_files(sources: list[Source], out: str) -> list[tuple[list[InputFile], list[str]]]:
+    """`find_files` for each. A shell makes a source of each file, so files are compared across sources."""
+    found = [find_files(source, out) for source in sources]
+    pins = pins_of_files(file.url for files, _ in found for file in files)
+    for source, (files, warnings) in zip(sources, found, strict=True):
+        if source.split is None:
+            files[:] = [replace(file, pin=pins[file.url]) if file.url in pins else file for file in files]
+        if held_out := [file.name for file in files if file.pin == Pin.TEST]:
+            warnings.append(f"held out as test data: {_some(held_out)}. To train it, give its source split: train.")
+        elif doubtful := _named_test_by_a_glob(source, files):
+            warnings.append(f"the glob also names what looks like test data: {_some(doubtful)}. If so, narrow it.")
+    return found
+
+
+def _named_test_by_a_glob(source: Source, files: list[InputFile]) -> list[str]:
+    pattern = source.path.rpartition("/")[2]
+    if source.split or not glob.has_magic(pattern) or layouts.is_held_out(pattern.replace("*", "-")):
+        return []
+    return [file.name for file in files if not file.pin and layouts.is_held_out(file.name.rpartition("/")[2])]
+
+
 def find_files(source: Source, out: str | None = None) -> tuple[list[InputFile], list[str]]:
     """A source's files in name order, and warnings about those passed over. The dataset at `out` is never input."""
     listing = _list(source.path, source)
@@ -93,12 +139,7 @@ def find_files(source: Source, out: str | None = None) -> tuple[list[InputFile],
         files = {name: file for name, file in files.items() if not re.match(ours, file.url)}
     if listing.is_folder:
         return _from_folder(files, listing.dead_links, source)
-    warnings = _passed_over(listing.dead_links)
-    held_out = [file.name for name, file in files.items() if layouts.is_held_out(name)]
-    is_on_purpose = source.split == "val" or layouts.is_held_out(source.path.rpartition("/")[2].replace("*", "-"))
-    if held_out and not is_on_purpose:
-        warnings.append(f"the glob also names what looks like test data: {_some(held_out)}. If it is, narrow the glob.")
-    return list(files.values()), warnings
+    return list(files.values()), _passed_over(listing.dead_links)
 
 
 def _with_partner(listing: _Listing, source: Source) -> InputFile:
@@ -122,7 +163,7 @@ def _from_folder(files: dict[str, InputFile], links: list[str], source: Source) 
     if left_out := sorted(set(data) - set(chosen)):
         warnings.append(
             f"left out {len(left_out)} file(s) of other splits or configurations: {_some(left_out)}. "
-            "A glob reads all that it names, and a source with split: val reads the validation and test splits."
+            "A source with split: val reads the validation and test splits. To train one, name it with split: train."
         )
     return [files[name] for name in chosen], warnings
 

@@ -193,8 +193,7 @@ def _decode(text: str, start: int) -> tuple[object, int | None]:
         return too_deep(), _end_of_value(text, start)
     except ValueError as error:
         problem = error.msg if isinstance(error, json.JSONDecodeError) else error
-        detail = f"not valid JSON ({problem}): {text[start : start + 80]!r}."
-        return RecordError("invalid_json", detail), _end_of_value(text, start)
+        return RecordError("invalid_json", f"not valid JSON ({problem})."), _end_of_value(text, start)
 
 
 def _end_of_value(text: str, start: int) -> int | None:

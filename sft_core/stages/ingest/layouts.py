@@ -17,7 +17,11 @@ from fsspec.utils import glob_translate
 from sft_core.errors import SftError, first_line
 
 _GAP = "[-._ 0-9]"
-_WORDS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
+SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _FORMAT_RANKS = {"parquet": 4, "arrow": 3, "json": 2, "csv": 1}
 """Between formats with as many files."""
@@ -60,7 +64,7 @@ def _held_out_files(splits: Splits) -> set[str]:
 
 def is_held_out(name: str) -> bool:
     """Whether the name of a split, or the path of a file, says validation or test."""
-    return any(re.search(rf"(^|/|{_GAP})({_WORDS[split]})($|/|{_GAP})", name) for split in ("validation", "test"))
+    return any(re.search(rf"(^|/|{_GAP})({SPLIT_WORDS[split]})($|/|{_GAP})", name) for split in ("validation", "test"))
 
 
 def stale_files(folder: Folder) -> set[str]:
@@ -82,7 +86,7 @@ def _training_split(folder: Folder, splits: Splits, is_declared: bool) -> str | 
     if "train" in splits:
         return "train"
     usable = [split for split in splits if not is_held_out(split)]
-    named = [split for split in usable if re.search(rf"(^|{_GAP})({_WORDS['train']})($|{_GAP})", split)]
+    named = [split for split in usable if re.search(rf"(^|{_GAP})({SPLIT_WORDS['train']})($|{_GAP})", split)]
     options = named or (usable if is_declared else [])
     if len(options) > 1:
         found = _describe(folder, {split: splits[split] for split in options})
@@ -99,7 +103,9 @@ def _splits_by_name(names: list[str]) -> Splits:
     if shards:
         return shards
     for pattern in (rf"(^|/|{_GAP})({{}})({_GAP}[^/]*)?/", rf"(^|/|{_GAP})({{}}){_GAP}[^/]*$"):
-        splits = {split: [n for n in names if re.search(pattern.format(words), n)] for split, words in _WORDS.items()}
+        splits = {
+            split: [n for n in names if re.search(pattern.format(words), n)] for split, words in SPLIT_WORDS.items()
+        }
         if any(splits.values()):
             return {split: found for split, found in splits.items() if found}
     return {}
@@ -123,7 +129,7 @@ def _declared_splits(folder: Folder, data: list[str], wanted: str | None) -> Spl
 
 def _configs(folder: Folder) -> dict[str, dict[str, Any]]:
     text = folder.read("README.md").decode("utf-8-sig", "replace") if "README.md" in folder.names else ""
-    header = re.match(r"\s*---\s*?\n(.*?)\n---", text.replace("\r\n", "\n"), re.DOTALL)
+    header = re.match(r"\s*---[^\S\n]*\n(.*?)\n---", text.replace("\r\n", "\n"), re.DOTALL)
     if not header or not re.search(r"(?m)^\W?configs\W?:", header[1]):
         return {}
     try:

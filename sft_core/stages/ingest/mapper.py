@@ -10,6 +10,7 @@ from sft_core.data.records import Message, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import advice, paths
 from sft_core.stages.ingest.labels import RECORD_LABELS, UNDESIRABLE, record_label
+from sft_core.stages.ingest.marked_splits import METADATA, pin_of
 from sft_core.stages.ingest.matching import Match, Matcher
 from sft_core.stages.ingest.messages import ROLES, MessageReader, is_chat
 from sft_core.stages.ingest.parts import read_parts
@@ -18,7 +19,7 @@ from sft_core.stages.ingest.tools import read_tools
 from sft_core.stages.ingest.unused import Keys, UnusedFields, is_metadata, leaves
 from sft_core.stages.ingest.values import Unread, lines_of, plain_data, plain_name, structure_in, structure_of
 
-_KNOWN_NAMES = {*(name for names in ALIASES.values() for name in names), *RECORD_LABELS}
+_KNOWN_NAMES = {*(name for names in ALIASES.values() for name in names), *RECORD_LABELS, *METADATA}
 _MOST_SHAPES = 256
 _SWITCH = re.compile(r"[A-Za-z_-]{0,12}")
 """A `reasoning` column can also say on, off or high."""
@@ -84,6 +85,8 @@ class Mapper:
         if match.prompt_keys:
             self._fill_prompt(fields, value, match)
         records = match.schema.read(fields)
+        if "split" in values or match.metadata:
+            _add_pin(records, fields, [value[key] for key in match.metadata])
         if values or self._system is not None:
             self._add_shared_fields(records, fields)
         if values or (len(value) > len(match.keys) and not self._is_settled(value, match)):
@@ -225,6 +228,15 @@ class Mapper:
                 self._explained.clear()
             self._explained[keys] = advice.for_unknown(value, self._matcher, _would_read)
         return RecordError(self._explained[keys].reason, self._explained[keys].detail)
+
+
+def _add_pin(records: list[Record], fields: Fields, metadata: list[Any]) -> None:
+    if pin := pin_of(fields.values.get("split")):
+        del fields.values["split"]
+    for inner in metadata:
+        pin = pin or pin_of(inner.get("split") if isinstance(inner, dict) else None)
+    for record in records:
+        record.pin = pin
 
 
 def _would_read(value: Any, columns: dict[str, str]) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sft_core.config.fields import ALIASES, FIELD_OF
 from sft_core.config.prompt import Prompt
 from sft_core.stages.ingest.labels import RECORD_LABELS
+from sft_core.stages.ingest.marked_splits import METADATA
 from sft_core.stages.ingest.paths import find_key, first_step
 from sft_core.stages.ingest.schemas import SCHEMAS, Schema
 from sft_core.stages.ingest.values import plain_name
@@ -25,6 +26,8 @@ class Match(NamedTuple):
     """The key of each placeholder, if the `prompt` setting writes the user turn."""
     labels: list[str]
     other_keys: list[str]
+    metadata: list[str]
+    """Those of the others that may hold the record's split."""
     warnings: list[str]
 
 
@@ -58,7 +61,8 @@ class Matcher:
             prompt_keys, chosen = {}, set(mapped)
         others = [key for key in keys if key not in (*found.values(), *prompt_keys.values())]
         labels = list(filter(self._is_label, others))
-        return Match(schema, _KNOWN_AS.get(name, name), found, chosen, prompt_keys, labels, others, warnings)
+        metadata = [key for key in others if plain_name(key) in METADATA and not self._is_ignored(f"{key}.split")]
+        return Match(schema, _KNOWN_AS.get(name, name), found, chosen, prompt_keys, labels, others, metadata, warnings)
 
     def _is_label(self, key: str) -> bool:
         return plain_name(key) in RECORD_LABELS and not self._is_ignored(key)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft_core.errors import RecordError
+from sft_core.stages.ingest import spool
 from sft_core.stages.ingest.advice import shape_of
 from sft_core.stages.ingest.mapper import Mapper
 from sft_core.stages.ingest.messages import is_chat
 from sft_core.stages.ingest.nesting import records_at, wrapped_path
 from sft_core.stages.ingest.paths import value_at
-from sft_core.stages.ingest.tmx import Translation
 from sft_core.stages.ingest.transform import Transform
-from sft_core.stages.ingest.values import is_plain, parse_line
+from sft_core.stages.ingest.values import Outputs, is_plain, parse_line
 
 Found = dict[str, Any] | RecordError
 
@@ -25,18 +25,23 @@ class Objects:
 
     def of(self, item: Any, exactly: bool = False) -> list[list[Found]]:
         """For each raw record in the item, its objects. Only the slower parser keeps the spelling of numbers."""
-        if isinstance(item, RecordError):
-            return [[item]]
+        if type(item) is Outputs:
+            return [self._all_unwrapped(spool.loads(output)) for _, output in item]
+        values = self.raw_records(item, exactly)
+        if self.transform:
+            return [self._all_unwrapped(self.transform(value)) for value in values]
+        found = self._all_unwrapped(values)
+        return [found] if len(found) == 1 else [[value] for value in found]
+
+    def raw_records(self, item: Any, exactly: bool = False) -> list[Any]:
+        """Each is an object or a RecordError, if there is a transform to give them to."""
         try:
             values = self._parse(item, exactly) if isinstance(item, bytes | str) else [item]
         except RecordError as error:
-            return [[error]]
-        if self.records:
+            return [error]
+        if self.records and not isinstance(item, RecordError):
             values = [inner for value in values for inner in _nested(value, self.records)]
-        if self.transform:
-            return [self._all_unwrapped(_transformed(value, self.transform)) for value in values]
-        found = self._all_unwrapped(values)
-        return [found] if len(found) == 1 else [[value] for value in found]
+        return list(map(_as_object, values)) if self.transform else values
 
     def _parse(self, line: bytes | str, exactly: bool) -> list[Any]:
         """A transform must see the right numbers at once, since it is not called again."""
@@ -59,17 +64,6 @@ def _nested(value: Any, path: str) -> list[Any]:
     if not inner and value_at(value, path) is None:
         return [RecordError("missing_field", f"there is nothing at {path} in {shape_of(value)}. Check `records`.")]
     return inner
-
-
-def _transformed(value: Any, transform: Transform) -> list[Any]:
-    value = _as_object(value)
-    if isinstance(value, RecordError):
-        return [value]
-    try:
-        results = transform(value)
-    except RecordError as error:
-        return [error]
-    return [Translation(result, value.languages) for result in results] if type(value) is Translation else results
 
 
 def _as_object(value: Any) -> Found:

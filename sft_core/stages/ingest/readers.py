@@ -13,7 +13,7 @@ from sft_core.data.ledger import Ledger
 from sft_core.errors import SftError, first_line
 from sft_core.stages.ingest import columnar, json_readers, sniff, spool, tables, texts, tmx
 from sft_core.stages.ingest.headers import find_header, numbered_header
-from sft_core.stages.ingest.inputs import InputFile, Piece
+from sft_core.stages.ingest.inputs import InputFile, Part, Piece
 from sft_core.stages.ingest.mapper import Mapper
 from sft_core.stages.ingest.streams import OpenFile
 from sft_core.stages.ingest.values import Item
@@ -52,10 +52,12 @@ class Reader:
             with self._explained():
                 yield from self._items()
             return
-        self.counts_objects = part.counts_objects
+        self.counts_objects, self._ledger.lines = part.counts_objects, part.lines
         for warning in part.warnings:
             self._ledger.warn(warning)
-        yield from spool.read_batches(self._piece, part.batches)
+        place = self._piece.transformed or self._piece.spool
+        assert place
+        yield from spool.read_batches(place.out, part.batches)
         self._fetched += self._piece.size
 
     def write_spool(self) -> None:
@@ -70,7 +72,7 @@ class Reader:
             head = self._decode_head(opened, self._file)[1]
             bytes_per_character = 0 if opened.is_compressed else len(opened.head) / max(len(head), 1)
             for start, batches in spool.write_batches(place, self._file.size, self._items(), bytes_per_character):
-                part = spool.Part(batches=batches, counts_objects=self.counts_objects, warnings=self._ledger.warnings)
+                part = Part(batches=batches, counts_objects=self.counts_objects, warnings=self._ledger.warnings)
                 spool.write_part(place, start, part)
 
     def _needs_spool(self, opened: OpenFile) -> bool:

@@ -9,23 +9,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pydantic import BaseModel
-
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.inputs import Piece, SpoolPlace
-from sft_core.stages.ingest.values import Item, Number
+from sft_core.stages.ingest.inputs import Part, Piece, SpoolPlace
+from sft_core.stages.ingest.tmx import Translation
+from sft_core.stages.ingest.values import Item, Number, Outputs
 from sft_core.store import remote
 from sft_core.store.cache import Blob, BlobWriter, entry_path, read_bytes, read_entry, read_json, write_json
 from sft_core.store.storage import Store
 
 _BATCH_SIZE, _BATCH_ITEMS = 512 << 10, 4096
-
-
-class Part(BaseModel):
-    batches: list[Blob] | None = None
-    """None in the one entry of a file that needs no spool."""
-    counts_objects: bool = False
-    warnings: list[str] = []
 
 
 def write_batches(
@@ -70,19 +62,32 @@ def written_part(place: SpoolPlace, start: int) -> Part | None:
 
 
 def part_of(piece: Piece) -> Part:
+    if piece.transformed:
+        return piece.transformed.part
     if piece.spool is None:
         return Part()
     return written_part(piece.spool, piece.start) or read_entry(Store(piece.spool.out), piece.spool.key, Part)
 
 
-def read_batches(piece: Piece, batches: list[Blob]) -> Iterator[Item]:
-    assert piece.spool
+def read_batches(out: str, batches: list[Blob]) -> Iterator[Item]:
     for blob in batches:
-        yield from _Unpickler(io.BytesIO(read_bytes(Store(piece.spool.out), blob))).load()
+        yield from loads(read_bytes(Store(out), blob))
+
+
+def dumps(value: Any) -> bytes:
+    """Equal values give equal bytes, whichever of their parts are one object."""
+    pickler = pickle.Pickler(file := io.BytesIO(), 5)
+    pickler.fast = True
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes | memoryview) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 class _Unpickler(pickle.Unpickler):
     """Makes only what a reader yields, so that whoever can write to the cache cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        return {"Number": Number, "RecordError": RecordError}[name]
+        return {kind.__name__: kind for kind in (Number, Outputs, RecordError, Translation)}[name]

@@ -96,7 +96,7 @@ class _Table:
         remedy = f'Put fields that hold {delimiter!r} in quotes, and write a quote inside them as "".'
         if 0 < len(cells) < self._width:
             remedy = "Add the missing fields."
-        return RecordError("invalid_row", f"the row {problem}: {first_line[:80]!r}. {remedy}")
+        return RecordError("invalid_row", f"the row {problem}. {remedy}")
 
 
 class _Lines:

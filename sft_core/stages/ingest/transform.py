@@ -1,15 +1,19 @@
 """The `transform` setting: the user's function, found once by the driver and loaded by each worker."""
 
 import contextlib
+import datetime
 import importlib.util
 import inspect
 import os
+import site
 import sys
 import traceback
 import types
+import uuid
 from collections.abc import Callable, Iterator
-from functools import lru_cache
-from pathlib import Path
+from decimal import Decimal
+from functools import cache, cached_property, lru_cache
+from pathlib import Path, PurePath
 from typing import Any
 
 import cloudpickle
@@ -19,65 +23,90 @@ from sft_core.config.functions import Function, name_of
 from sft_core.data.hashing import sha256
 from sft_core.errors import RecordError, SftError, first_line
 from sft_core.stages.base import FILTERED
+from sft_core.stages.ingest.tmx import Translation
 from sft_core.stages.ingest.values import as_parsed, is_plain
+
+TRANSFORM_ERROR = "transform_error"
+_WITH_A_TEXT = (str, datetime.date, datetime.time, datetime.timedelta, Decimal, PurePath, uuid.UUID)
+_LIBRARIES = (sys.prefix, sys.base_prefix, site.getusersitepackages())
 
 
 class UserFunction(BaseModel, frozen=True):
-    """What a stage gets for the setting `transform`. The excluded fields stay out of cache keys."""
+    """What a stage gets for the setting `transform`. Only its name is in cache keys, which cover its output."""
 
     name: str
-    digest: str
-    """Of the file that defines it, and of the object itself if it is one."""
     folder: str = Field(exclude=True)
     """Where a relative path starts, and a module is looked for last."""
+    digest: str = Field(default="", exclude=True)
+    """Of the file that defines it, which every worker must have alike."""
     pickled: bytes | None = Field(default=None, exclude=True)
+    build: str = Field(default_factory=lambda: uuid.uuid4().hex, exclude=True)
+    """So that a worker which outlives a build loads it afresh for the next."""
 
     @classmethod
     def of(cls, function: Function) -> "UserFunction":
         if isinstance(function, str):
-            found = cls(name=function, digest=sha256(_source(function, os.getcwd())[1]), folder=os.getcwd())
-            _load(found)  # So that a mistake in it stops the build before any work.
-            return found
+            return cls(name=function, folder=os.getcwd(), digest=sha256(_source(function, os.getcwd())[1]))
         try:
-            pickled = cloudpickle.dumps(function)
+            return cls(name=name_of(function), folder=os.getcwd(), pickled=cloudpickle.dumps(function))
         except Exception as error:
             problem = f"The transform {name_of(function)} cannot be sent to the workers: {first_line(error)}."
             raise SftError(f"{problem} Put it in a file, and set transform: FILE.py:NAME.") from None
-        digest = sha256(pickled + _text_that_defines(function))
-        return cls(name=name_of(function), digest=digest, folder=os.getcwd(), pickled=pickled)
 
 
 class Transform:
-    """The function in one process."""
+    """The function in one process, which loads it at the first call."""
 
     def __init__(self, function: UserFunction) -> None:
-        self.name, self._function = function.name, _load(function)
+        self._setting = function
 
-    def __call__(self, record: dict[str, Any]) -> list[Any]:
-        """The objects that take the record's place. Raises RecordError."""
-        function = self._function
+    def __call__(self, record: dict[str, Any] | RecordError) -> list[Any]:
+        """The objects that take the record's place, or else the one RecordError that rejects it."""
+        if isinstance(record, RecordError):
+            return [record]
+        try:
+            results = self._results(record)
+        except RecordError as error:
+            return [error.with_traceback(None)]
+        return [Translation(result, record.languages) for result in results] if type(record) is Translation else results
+
+    @cached_property
+    def _function(self) -> Callable[[dict[str, Any]], Any]:
+        return _load(self._setting)
+
+    def _results(self, record: dict[str, Any]) -> list[Any]:
+        function, name = self._function, self._setting.name
         try:
             result = function(record)
             if type(result) is dict and is_plain(result):
                 return [result]
             results = list(result) if isinstance(result, list | tuple | Iterator) else [result]
         except (Exception, SystemExit) as error:
-            raise RecordError("transform_error", _describe(error, _file_of(function))) from None
+            raise RecordError(TRANSFORM_ERROR, _describe(error, _file_of(function))) from None
         results = [item for item in results if item is not None]
         if not results:
-            raise RecordError(FILTERED, f"transform: {self.name} dropped it.")
+            raise RecordError(FILTERED, f"transform: {name} dropped it.")
         for item in results:
             if not isinstance(item, dict):
-                problem = f"{self.name} gave a {type(item).__name__}. Return a dict, a list of dicts, or None."
-                raise RecordError("transform_error", problem)
-        return list(map(as_parsed, results))
+                problem = f"{name} gave a {type(item).__name__}. Return a dict, a list of dicts, or None."
+                raise RecordError(TRANSFORM_ERROR, problem)
+        return [as_parsed(item, self._as_text) for item in results]
+
+    def _as_text(self, value: Any) -> str | None:
+        if type(value).__name__ in ("NAType", "NaTType"):  # How pandas says null.
+            return None
+        if not isinstance(value, _WITH_A_TEXT):
+            problem = f"{self._setting.name} gave a {type(value).__name__} as a value, which has no JSON form."
+            raise RecordError(TRANSFORM_ERROR, f"{problem} Use texts, numbers, lists and dicts.")
+        return str.__str__(str(value))
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=4)
 def _load(function: UserFunction) -> Callable[[dict[str, Any]], Any]:
     """From the text itself, since a long-lived process or a .pyc file may hold an earlier one."""
     if sys.modules.get("torch", sys) is None:  # Workers hide it, to start sooner.
         del sys.modules["torch"]
+    _forget_users_modules()
     if function.pickled is not None:
         return cloudpickle.loads(function.pickled)  # type: ignore[no-any-return]
     place, _, attribute = function.name.rpartition(":")
@@ -99,6 +128,20 @@ def _load(function: UserFunction) -> Callable[[dict[str, Any]], Any]:
         names = [name for name, item in vars(module).items() if getattr(item, "__module__", None) == module.__name__]
         raise SftError(f'{place} has no function "{attribute}". It defines: {", ".join(names) or "none"}.')
     return found  # type: ignore[no-any-return]
+
+
+def _forget_users_modules() -> None:
+    """Those that an earlier transform imported, which may have been edited since. Installed packages stay."""
+    for name in sys.modules.keys() - _modules_at_first_load():
+        path = str(vars(sys.modules[name]).get("__file__")) if inspect.ismodule(sys.modules[name]) else ""
+        if path.endswith(".py") and not path.startswith(_LIBRARIES) and name.partition(".")[0] != "sft_core":
+            del sys.modules[name]
+    importlib.invalidate_caches()
+
+
+@cache
+def _modules_at_first_load() -> frozenset[str]:
+    return frozenset(sys.modules)
 
 
 def _source(name: str, folder: str) -> tuple[str, bytes]:
@@ -128,12 +171,6 @@ def _file_of(function: Any) -> str | None:
     function = inspect.unwrap(getattr(function, "func", function))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return code.co_filename if code else None
-
-
-def _text_that_defines(function: Any) -> bytes:
-    """A function that can be imported is pickled by its name alone. A notebook's has no file, and is pickled whole."""
-    path = _file_of(function)
-    return Path(path).read_bytes() if path and os.path.isfile(path) else b""
 
 
 def _describe(error: BaseException, path: str | None) -> str:

@@ -80,7 +80,7 @@ class UnusedFields:
         return any(fnmatchcase(path, form.format(pattern)) for pattern in self._patterns for form in forms)
 
     def note(self, path: str, value: Any, advice: str | None) -> None:
-        """With no advice, the field is listed and never warned of."""
+        """With no advice, the field is listed and never warned of. No value of an ignored one is kept."""
         if path in self.settled:
             return
         found, name = self._ledger.unused_fields, storable(path)
@@ -88,12 +88,26 @@ class UnusedFields:
             self._ledger.warn(f"over {_MOST_FIELDS} fields are unused. If its keys are ids, set records: '*'.")
             return
         if self.is_ignored(path):
-            advice = None
-        unused = UnusedField(_example(value), storable(advice) if advice and may_be_content(value) else None)
+            found[name] = UnusedField("")
+            self.settled.add(path)
+            return
+        example = _example(self._without_ignored(value, path) if self._patterns else value)
+        unused = UnusedField(example, storable(advice) if advice and may_be_content(value) else None)
         if unused.tells_more_than(found.get(name)):
             found[name] = unused
         if unused.advice or (unused.example and not advice):
             self.settled.add(path)
+
+    def _without_ignored(self, value: Any, path: str, depth: int = 0) -> Any:
+        """An unused object may hold a field that is ignored."""
+        if depth > _EXAMPLE_CHARACTERS:
+            return None
+        if isinstance(value, list):
+            return [self._without_ignored(item, path, depth + 1) for item in value[:_EXAMPLE_CHARACTERS]]
+        if not isinstance(value, dict):
+            return value
+        shown = [key for key in value if not self.is_ignored(f"{path}.{key}")]
+        return {key: self._without_ignored(value[key], f"{path}.{key}", depth + 1) for key in shown}
 
     def note_all(self, fields: dict[str, Any], inside: str) -> None:
         """What is left of a message, a part or a call, once its known keys are taken."""

@@ -3,6 +3,8 @@
 import ast
 import json
 import re
+from collections.abc import Callable
+from enum import Enum
 from typing import Any, NamedTuple
 
 import orjson
@@ -16,7 +18,7 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 Item = tuple[int, Any, int]
 """What a reader yields: a line or record number, a value, and roughly its size.
 
-The value is a dict, JSON that is still to be parsed, or a RecordError.
+The value is a dict, JSON that is still to be parsed, `Outputs`, or a RecordError.
 """
 
 
@@ -40,6 +42,10 @@ class Unread(NamedTuple):
     example: Any
 
 
+class Outputs(list[tuple[bytes, bytes]]):
+    """Stands for an item that is transformed already. For each of its records: a hash, and the pickled results."""
+
+
 class SpellingLostError(Exception):
     """A number is used as text, but the fast parser did not keep its spelling."""
 
@@ -56,7 +62,7 @@ def parse_exactly(data: bytes | str) -> Any:
         raise too_deep() from None
     except ValueError as error:
         problem = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise RecordError("invalid_json", f"not valid JSON ({problem}): {text[:80].strip()!r}. Fix the line.") from None
+        raise RecordError("invalid_json", f"not valid JSON ({problem}). Fix the line.") from None
 
 
 def parse_line(data: bytes | str, exactly: bool = False) -> list[Any]:
@@ -136,21 +142,26 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return kind is str or kind is int or kind is bool or value is None
 
 
-def as_parsed(value: Any, depth: int = 0) -> Any:
-    """A value of pyarrow's or of the user's own code, as it would be had it come from JSON."""
-    if type(value) is str or value is None or isinstance(value, int | Number):
+def as_parsed(value: Any, other: Callable[[Any], Any] = str, depth: int = 0) -> Any:
+    """A value of pyarrow's or of the user's own code, as it would be had it come from JSON.
+
+    `other` gives the text of one that is no JSON, such as a date.
+    """
+    if value is None or type(value) in (str, int, bool, Number):
         return value
     if depth > MAX_DEPTH:
         raise too_deep()
     if isinstance(value, dict):
-        return {str(key): item if type(item) is str else as_parsed(item, depth + 1) for key, item in value.items()}
+        return {str(as_parsed(key, other)): as_parsed(item, other, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [as_parsed(item, depth + 1) for item in value]
+        return [as_parsed(item, other, depth + 1) for item in value]
     if isinstance(value, float):
         return Number(repr(float(value))) if value == value else None
+    if isinstance(value, Enum):
+        return as_parsed(value.value, other, depth + 1)
     if hasattr(value, "tolist"):  # numpy's arrays and numbers.
-        return as_parsed(value.tolist(), depth + 1)
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+        return as_parsed(value.tolist(), other, depth + 1)
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else other(value)
 
 
 def plain_name(key: object) -> str:

@@ -17,8 +17,11 @@ from sft_core.stages.ingest.values import as_cell, structure_in
 _SHOWN_CHARACTERS = 40
 
 
-def apply_condition(condition: Condition, objects: list[dict[str, Any]]) -> list[RecordError | None]:
-    """For each object, why it is left out, or None."""
+def apply_condition(
+    condition: Condition, objects: list[dict[str, Any]], is_ignored: Callable[[str], bool]
+) -> list[RecordError | None]:
+    """For each object, why it is left out, or None. No value of an ignored column is quoted."""
+    hidden = set(filter(is_ignored, condition.paths))
     values = {
         path: [item[path] if path in item else value_at(item, path) for item in objects] for path in condition.paths
     }
@@ -29,10 +32,12 @@ def apply_condition(condition: Condition, objects: list[dict[str, Any]]) -> list
         passes = pl.DataFrame(columns).select(condition.expression).to_series().to_list()
     except pl.exceptions.PolarsError as error:  # Such as a CAST that one value fails.
         if len(objects) == 1:
-            return [RecordError("invalid_field", f"`where` fails on it: {first_line(error)}. Use TRY_CAST.")]
+            cause = "" if hidden else f": {first_line(error)}"
+            return [RecordError("invalid_field", f"`where` fails on it{cause}. Use TRY_CAST.")]
         half = len(objects) // 2
-        return apply_condition(condition, objects[:half]) + apply_condition(condition, objects[half:])
-    return [None if passed else _filtered(values, index) for index, passed in enumerate(passes)]
+        parts = objects[:half], objects[half:]
+        return [found for part in parts for found in apply_condition(condition, part, is_ignored)]
+    return [None if passed else _filtered(values, index, hidden) for index, passed in enumerate(passes)]
 
 
 def _read(values: list[Any], kind: Kind) -> list[Any]:
@@ -41,8 +46,8 @@ def _read(values: list[Any], kind: Kind) -> list[Any]:
     return list(map(_READERS[kind], values))
 
 
-def _filtered(values: dict[str, list[Any]], index: int) -> RecordError:
-    shown = [f"{path} is {_shown(column[index])}" for path, column in values.items()]
+def _filtered(values: dict[str, list[Any]], index: int, hidden: set[str]) -> RecordError:
+    shown = [f"{path} is {'not shown' if path in hidden else _shown(column[index])}" for path, column in values.items()]
     return RecordError(FILTERED, f"where: {', '.join(shown)}.")
 
 

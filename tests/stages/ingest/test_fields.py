@@ -160,9 +160,9 @@ def test_the_summary_and_the_report_name_schemas_and_unused_fields(build, tmp_pa
     counts = built.summary.sources["a"]
     assert (counts.schemas, counts.unused_fields) == ({"messages": 1, "text": 2}, {"id": '"<b>7"'})
     shown = sft("inspect", built.url).stdout
-    assert all(text in shown for text in ("1 as messages, 2 as text", 'id = "<b>7"', "</s>, 1 time"))
+    assert all(text in shown for text in ("1 as messages, 2 as text", "unused: id\n", "</s>, 1 time"))
     sft("inspect", built.url, "--report", tmp_path / "report.html")
-    assert "<code>id</code> &#34;&lt;b&gt;7&#34;" in (tmp_path / "report.html").read_text()
+    assert "unused <code>id</code></p>" in (tmp_path / "report.html").read_text()
 
 
 def test_the_real_files_get_no_warning_but_those_that_a_setting_answers(build):

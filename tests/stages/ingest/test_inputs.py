@@ -94,7 +94,8 @@ def test_a_hub_dataset_gives_its_train_split_unless_pinned_to_val(build, monkeyp
             f"hf://datasets/org/set/data/train-0.jsonl:{n}" for n in (1, 2, 3)
         ]
         assert len(built.val) == 2
-        assert len(build(sources=["hf://datasets/org/set/data/*.jsonl"]).train) == 5
+        glob = "hf://datasets/org/set/data/*.jsonl"
+        assert [len(build(sources=[{"path": glob, "split": side}]).train) for side in (None, "train")] == [3, 5]
         with pytest.raises(SftError, match="is private, or does not exist"):
             build(sources=["hf://datasets/org/other"])
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from sft_core import SftError, Source
-from sft_core.stages.ingest.inputs import find_files
+from sft_core.stages.ingest.inputs import find_all_files, find_files
 from tests.stages.ingest.test_inputs import hub
 from tests.support import chats, sft, tokenizer_path, write_jsonl
 
@@ -113,12 +113,13 @@ def test_test_data_is_left_out_also_where_no_file_says_train(choose):
     assert choose(["data.jsonl", "test.jsonl"], split="val")[0] == ["test.jsonl"]
 
 
-def test_a_glob_reads_all_that_it_names_and_warns_of_test_data(tmp_path):
-    for name in ("train", "test"):
+def test_a_glob_warns_of_test_data_where_no_file_is_called_train(tmp_path):
+    for name in ("part", "test"):
         write_jsonl(tmp_path / f"{name}.jsonl", chats(1))
-    files, (warning,) = find_files(Source(path=tmp_path / "*.jsonl"))
-    assert (len(files), "test.jsonl" in warning) == (2, True)
-    assert find_files(Source(path=tmp_path / "test*"))[1] == find_files(Source(path=tmp_path / "test.jsonl"))[1] == []
+    every, *on_purpose = find_all_files(
+        [Source(path=tmp_path / name) for name in ("*.jsonl", "test*", "test.jsonl")], "o"
+    )
+    assert (len(every[0]), "test.jsonl" in every[1][0], [warnings for _, warnings in on_purpose]) == (2, True, [[], []])
 
 
 def test_a_saved_dataset_gives_its_own_rows_and_not_those_that_map_left_behind(build, tmp_path):

@@ -113,7 +113,11 @@ def test_a_misspelt_column_stops_the_build_before_it_encodes_and_a_rare_one_does
 
 
 def test_a_condition_that_keeps_nothing_says_so(build, tmp_path):
-    source = {"path": write_jsonl(tmp_path / "a.jsonl", RECORDS), "where": "score > 99", "ignore": ["*"]}
+    source = {
+        "path": write_jsonl(tmp_path / "a.jsonl", RECORDS),
+        "where": "score > 99",
+        "ignore": [c for c in COLUMNS if c != "score"] + ["meta"],
+    }
     source["columns"] = {"prompt": "question", "completion": "answer"}
     with pytest.raises(SftError, match=r"keep none(?s:.*)score is 10"):
         build(sources=[source])

@@ -57,6 +57,9 @@ class JinjaLayout:
             return filled
         return (self._tool_drafter if tools else self._drafter).draft(messages, tools, notes, variables)
 
+    def parts(self, draft: Parts) -> Parts:
+        return draft
+
     def tokenize(self, drafts: Sequence[Parts]) -> Rows:
         escaped = [index for index, parts in enumerate(drafts) if type(parts) is Escaped]
         if not escaped:

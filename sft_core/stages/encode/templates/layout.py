@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from sft_core.data.records import Message, Notes, Tools, Variables
 from sft_core.data.rows import Rows
+from sft_core.stages.encode.tokens.engine import Parts
 
 Draft = TypeVar("Draft")
 WARNING = "warning"
@@ -17,6 +18,9 @@ class Layout(Protocol[Draft]):
 
     def draft(self, messages: list[Message], tools: Tools, notes: Notes, variables: Variables = None) -> list[Draft]:
         """The rows of a chat that ends with a trained answer, as text. Raises RecordError."""
+
+    def parts(self, draft: Draft) -> Parts:
+        """A row's text, untrained and trained in turn."""
 
     def tokenize(self, drafts: Sequence[Draft]) -> Rows:
         """The rows of many chats at once."""

@@ -8,7 +8,7 @@ from sft_core.config.template import BoundTemplate, Piece, Specials, Template
 from sft_core.data.records import Message, Notes, Tools, Variables
 from sft_core.data.rows import Rows, gather, mark, offsets_of
 from sft_core.errors import RecordError
-from sft_core.stages.encode.tokens.engine import Engine
+from sft_core.stages.encode.tokens.engine import Engine, Parts
 
 Pieces = list[tuple[Piece, bool]]
 """A row's pieces, each with whether it is trained."""
@@ -23,6 +23,7 @@ class PieceLayout:
         ids = {name: number for name in names if (number := engine.token_id(name)) is not None}
         self._template, self._engine, self._everything = template, engine, everything
         self._bound = BoundTemplate(template, specials, ids)
+        self._names = {number: name for name, number in ids.items()}
         self._bos = ids[specials.bos] if specials.bos else None
         self._has_system = any("{{system}}" in str(part) for part in template.prefix + template.prompt)
 
@@ -38,6 +39,14 @@ class PieceLayout:
         if len(exchanges) > 1:
             notes["history_dropped"] = "this template keeps no history, so each exchange is a row of its own."
         return [self._row([pair], [True], system) for pair, train in zip(exchanges, trained, strict=True) if train]
+
+    def parts(self, draft: Pieces) -> Parts:
+        parts = [""]
+        for piece, is_trained in draft:
+            if is_trained == len(parts) % 2:
+                parts.append("")
+            parts[-1] += piece if isinstance(piece, str) else self._names[piece]
+        return parts if len(parts) % 2 else [*parts, ""]
 
     def tokenize(self, drafts: Sequence[Pieces]) -> Rows:
         pieces = [piece for row in drafts for piece, _ in row]

@@ -1,0 +1,61 @@
+"""Targets: the trained answers of a row, each known by a hash of the row's text up to its end.
+
+Two rows share a target if they train the same answer after the same history, whatever its case and spacing. In a
+validation row, all up to the last target that training shares becomes context.
+"""
+
+import string
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from sft_core.data.rows import Int32, Int64, Rows, offsets_of
+
+NO_ANSWER = 0
+"""Stands for the hash of what is trained before a row's first answer, as its prompt is under `train_on: everything`."""
+_TO_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_SPACES = string.whitespace.encode()
+
+
+class Targets(NamedTuple):
+    """A list for each row."""
+
+    hashes: list[list[int]]
+    sizes: pa.Array
+    """In tokens. A truncated row has fewer sizes than hashes."""
+
+
+def folded(text: str) -> bytes:
+    """Without its case, its white space and the variant forms of its characters."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).casefold()
+    return text.encode(errors="surrogatepass").translate(_TO_LOWER, _SPACES)
+
+
+def count_shared(targets: pa.Array, trained: NDArray[np.uint64]) -> tuple[Int64, NDArray[np.bool_]]:
+    """[rows]: how many of a row's targets become context, and whether those are all that it has."""
+    counts = pc.list_value_length(targets).to_numpy()
+    starts = offsets_of(counts)[:-1]
+    hashes = pc.list_flatten(targets).to_numpy()
+    places = np.arange(1, len(hashes) + 1) - np.repeat(starts, counts)
+    shared = np.maximum.reduceat(np.where(np.isin(hashes, trained), places, 0), starts)
+    return shared, shared == counts
+
+
+def tokens_of_first(counts: Int64, sizes: pa.Array) -> Int32:
+    """[rows]: the tokens in the first `counts` targets of each."""
+    edges = offsets_of(pc.list_value_length(sizes).to_numpy())
+    sums = offsets_of(pc.list_flatten(sizes).to_numpy())
+    return np.asarray(sums[np.minimum(edges[:-1] + counts, edges[1:])] - sums[edges[:-1]], np.int32)
+
+
+def with_context(rows: Rows, context: Int32) -> Rows:
+    """The same rows, with the first `context` trained tokens of each untrained."""
+    is_trained = rows.tokens >= 0
+    before = offsets_of(is_trained)
+    is_context = is_trained & (before[:-1] < np.repeat(before[rows.offsets[:-1]] + context, rows.lengths))
+    return Rows(np.where(is_context, ~rows.tokens, rows.tokens), rows.offsets, rows.seams)
