@@ -12,6 +12,7 @@ from safetensors import safe_open
 from transformers import GenerationConfig
 
 from sft_core.errors import SftError, first_line
+from sft_core.stages.encode.tokens.pretrained import save_tokenizer
 from sft_core.train.model import blocks
 from sft_core.train.out_folder import INDEX, WEIGHTS, ModelWriter
 from sft_core.train.plan import Plan
@@ -38,7 +39,7 @@ def write_settings_files(tunable: Tunable, plan: Plan, folder: Path) -> None:
         _save_weights(model, {}, folder).unlink(missing_ok=True)
         generation.to_json_file(folder / "generation_config.json")
         _config(model, stops, plan.dtype).save_pretrained(folder)
-        plan.tokenizer.save_pretrained(folder)
+        save_tokenizer(plan.tokenizer, folder)
     except (ValueError, TypeError) as error:
         raise SftError(f"{plan.base.name} could not be saved: {first_line(error)}. Fix its config files.") from None
     for name in _PROCESSOR_FILES:
