@@ -47,13 +47,11 @@ class Encode(EncoderStage):
         engine.audit_next_batch()
         spelled = Controls(() if self.pretemplated else self.tokenizer.chat_format.unused_tokens)
         for records in batches:
-            slow_calls = engine.slow_calls
-            rows, owners, hashes = self.encoder(records, ledger, bool(self.pretemplated))
+            writable = findings.writable(records, engine, self.train_on == "everything", ledger)
+            rows, owners, hashes = self.encoder(writable, ledger, bool(self.pretemplated))
             ledger.counts[findings.TOKENS] += len(rows.tokens)
             if spelled.tokens:
                 findings.note_spelled_tokens(owners, spelled, ledger)
-            if engine.may_have_lost_text(slow_calls):
-                findings.count_unwritable(owners, engine, ledger)
             yield row_table(rows, owners, Targets(hashes, self.encoder.targets.sizes(rows)))
 
     def warnings(self, totals: Ledger) -> Iterable[str]:

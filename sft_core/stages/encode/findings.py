@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import Record
+from sft_core.data.records import Message, Record
+from sft_core.errors import RecordError
+from sft_core.stages.encode.templates.checks import leaves
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.engine import Engine
 
 TOKENS, REPEATED_BY_TEMPLATE, REPEATED_BY_CUTTING = "tokens", "repeated by the template", "repeated by cutting"
 _UNWRITABLE = "unwritable "
 _NOTABLE_SHARE = 0.1
+_STRIP_OR_CHANGE = "Remove such characters with strip, or use another tokenizer."
 
 
 def note_spelled_tokens(records: list[Record], tokens: Controls, ledger: Ledger) -> None:
@@ -25,14 +29,32 @@ def note_spelled_tokens(records: list[Record], tokens: Controls, ledger: Ledger)
                 )
 
 
-def count_unwritable(records: list[Record], engine: Engine, ledger: Ledger) -> None:
-    messages = [
-        message for record in {id(record): record for record in records}.values() for message in record.messages
-    ]
-    text = "".join(message.content + (message.extra or {}).get("reasoning_content", "") for message in messages)
-    for character, count in Counter(text).items():
-        if character not in " \t\r\n" and not engine.can_write(character):
-            ledger.counts[f"{_UNWRITABLE}U+{ord(character):04X}"] += count
+def writable(records: list[Record], engine: Engine, everything: bool, ledger: Ledger) -> list[Record]:
+    """Rejects those whose trained text would lose a visible character. Other lost characters are counted."""
+    if not engine.may_lose_text(_text_of(message) for record in records for message in record.messages):
+        return records
+    can_write, kept = cache(engine.can_write), []
+    for record in records:
+        lost, visible = Counter[str](), list[str]()
+        for message in record.messages:
+            found = {c: n for c, n in Counter(_text_of(message)).items() if c not in " \t\r\n" and not can_write(c)}
+            lost.update(found)
+            if message.train or (everything and message.role != "assistant"):
+                visible += filter(str.isprintable, found)
+        if visible:
+            detail = f"the tokenizer cannot write {visible[0]} (U+{ord(visible[0]):04X}), which would be trained."
+            ledger.reject(record, RecordError("text_dropped", f"{detail} {_STRIP_OR_CHANGE}"))
+        else:
+            ledger.counts.update({f"{_UNWRITABLE}U+{ord(character):04X}": n for character, n in lost.items()})
+            kept.append(record)
+    return kept
+
+
+def _text_of(message: Message) -> str:
+    if not message.extra:
+        return message.content
+    calls = leaves([call["function"] for call in message.extra.get("tool_calls", ())])
+    return "".join([message.content, message.extra.get("reasoning_content", ""), *calls])
 
 
 def warnings(counts: Counter[str], max_history: int | None) -> Iterator[str]:
@@ -55,5 +77,5 @@ def warnings(counts: Counter[str], max_history: int | None) -> Iterator[str]:
         examples = ", ".join(f"{name} ({count:,})" for name, count in Counter(lost).most_common(5))
         yield (
             f"the tokenizer cannot write {sum(lost.values()):,} character(s), which vanish or become its unknown "
-            f"token, as they do when the model is served: {examples}. Remove them with strip, or use another tokenizer."
+            f"token, as they do when the model is served: {examples}. {_STRIP_OR_CHANGE}"
         )

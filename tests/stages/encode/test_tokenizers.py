@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from sft_core import SftError
@@ -117,3 +118,14 @@ def test_characters_that_the_tokenizer_cannot_write_are_counted(build, template)
             == load_tokenizer("smol").apply_chat_template(records[0]["messages"])["input_ids"]
         )
     assert build(records[1:], "gpt2").summary.warnings == []
+
+
+def test_a_record_is_rejected_if_its_trained_text_would_lose_a_visible_character(build, tmp_path):
+    core = Tokenizer(models.BPE({letter: n for n, letter in enumerate(["<unk>", *"abc"])}, [], unk_token="<unk>"))
+    PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>").save_pretrained(tmp_path)
+    records = [chat("a", "b"), chat("a", "bé"), chat("aé", "c"), {"text": "ab日"}]
+    built = build(records, tmp_path, template="plain")
+    assert built.losses == [(2, "text_dropped"), (4, "text_dropped")]
+    assert "é (U+00E9)" in built.rejects[0]["detail"]
+    assert "cannot write 1 character(s)" in built.summary.warnings[-1]
+    assert build(records[:3:2], tmp_path, template="plain", train_on="everything").losses == [(2, "text_dropped")]

@@ -46,7 +46,7 @@ class Outline(NamedTuple):
 
 def check_answer(said: Said, target: str, notes: Notes) -> None:
     calls = [[call["function"]["name"], call["function"]["arguments"]] for call in said.calls]
-    if not has_all_words(target, [*_leaves(calls), said.other.get("function_calls", "")]):
+    if not has_all_words(target, [*leaves(calls), said.other.get("function_calls", "")]):
         raise RecordError("unsupported_tool_calls", _CALLS_DROPPED)
     if not _has_text(target, said.text):
         _text_is_missing(said, notes)
@@ -117,11 +117,11 @@ def _context_is_missing(number: int, said: Said) -> RecordError:
     return RecordError("text_dropped", f"the template drops or alters message {number} ({said.role}). Use another.")
 
 
-def _leaves(value: Any) -> Iterator[str]:
+def leaves(value: Any) -> Iterator[str]:
     """The texts and numbers in arguments. Templates spell true, false and null in many ways."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
 

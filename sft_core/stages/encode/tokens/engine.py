@@ -8,7 +8,7 @@ width of each token stands in for them, in the rows where the widths add up to t
 import contextlib
 import threading
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import accumulate, chain
@@ -37,8 +37,6 @@ class Engine:
     def __init__(self, tokenizer_json: str, fast: bool = True, real_tokens: tuple[str, ...] = ()) -> None:
         """`real_tokens` are special tokens that are never spelled out."""
         self.real_tokens = real_tokens
-        self.slow_calls = 0
-        """Counts the times that `tokenizers` did the work, as it does for any text with a byte that has no token."""
         tokenizer_json = _made_ordinary(tokenizer_json, real_tokens) if real_tokens else tokenizer_json
         with ThreadPoolExecutor(1) as thread:  # fastokens loads without the GIL.
             loading = thread.submit(fastokens.Tokenizer.from_json_str, tokenizer_json) if fast else None
@@ -71,15 +69,13 @@ class Engine:
         """Unmarked ids. With `as_text`, special tokens in the texts are spelled out like any other text."""
         fast = self._fast
         if fast is None:
-            self.slow_calls += 1
             return self._plain_ids(texts, as_text)
         rows = None
-        if not self._holds_missing_byte("".join(texts)):
+        if not self._holds_missing_byte(texts):
             with contextlib.suppress(ValueError):
                 rows = _fast_ids(fast, texts, as_text)
         if rows is None:  # Only the texts at fault take the slow way.
             if len(texts) == 1:
-                self.slow_calls += 1
                 return self._plain_ids(texts, as_text)
             half = len(texts) // 2
             return Rows.concat([self.ids(texts[:half], as_text), self.ids(texts[half:], as_text)])
@@ -88,10 +84,10 @@ class Engine:
             self._audit(texts[0], rows[0], as_text)
         return rows
 
-    def may_have_lost_text(self, slow_calls_before: int) -> bool:
-        """Whether a text since then may have held a character that the vocabulary cannot write."""
+    def may_lose_text(self, texts: Iterable[str]) -> bool:
+        """A quick test for characters that the vocabulary cannot write, which rules out most texts and tokenizers."""
         if self._byte_level:
-            return bool(self._missing_bytes) and self.slow_calls != slow_calls_before
+            return self._holds_missing_byte(texts)
         return not getattr(self._plain.model, "byte_fallback", False)
 
     @cached_property
@@ -100,8 +96,8 @@ class Engine:
         spellings = enumerate(BYTE_SPELLINGS if self._byte_level else "")
         return bytes(byte for byte, spelling in spellings if self.token_id(spelling) is None)
 
-    def _holds_missing_byte(self, text: str) -> bool:
-        data = text.encode(errors="ignore") if self._missing_bytes else b""
+    def _holds_missing_byte(self, texts: Iterable[str]) -> bool:
+        data = "".join(texts).encode(errors="ignore") if self._missing_bytes else b""
         return any(byte in data for byte in self._missing_bytes)
 
     def can_write(self, character: str) -> bool:
@@ -164,7 +160,6 @@ class Engine:
 
     def marked_escaped(self, parts: Parts, controls: Controls) -> Rows:
         """A row with typed control tokens, cut at each as `apply_chat_template(sanitize_control_tokens=True)` does."""
-        self.slow_calls += 1
         ids: list[int] = []
         offsets: list[tuple[int, int]] = []
         newline = self._plain_ids(["\n"], False).tokens.tolist()
@@ -210,7 +205,6 @@ class Engine:
         return Rows.of(np.fromiter(chain.from_iterable(rows), np.int32), [len(row) for row in rows])
 
     def _marked_by_offsets(self, drafts: Sequence[Parts]) -> Rows:
-        self.slow_calls += 1
         with self._reference(False) as plain:
             encodings = plain.encode_batch(["".join(parts) for parts in drafts])
         pairs = zip(encodings, drafts, strict=True)
