@@ -6,7 +6,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 _GROUPS = {
-    "Tokens": "tokenizer template control_tokens max_length overlong max_history train_on max_chars",
+    "Tokens": "tokenizer template control_tokens text_tokens max_length overlong max_history train_on max_chars",
     "Reading": "format encoding columns roles system prompt records config header ignore pretemplated",
     "S3": "anonymous profile",
     "Parallel text": "src_lang trg_lang realign both_directions chunk_lines chunk_margin",

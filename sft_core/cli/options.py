@@ -67,6 +67,9 @@ def _recipe_values(
     control_tokens: Annotated[
         list[str] | None, _data("control_tokens", "One that is real in a message. Repeat for more.", metavar="TOKEN")
     ] = None,
+    text_tokens: Annotated[
+        list[str] | None, _data("text_tokens", "One that many answers mean as text. Repeat for more.", metavar="TOKEN")
+    ] = None,
     max_length: Annotated[int | None, _data("max_length", "The most tokens in a row.")] = None,
     overlong: Annotated[Overlong | None, _data("overlong", "What to do with a longer record.")] = None,
     max_history: Annotated[int | None, _data("max_history")] = None,

@@ -190,6 +190,8 @@ class Recipe(Reading):
     """What a Jinja template sees as today's date."""
     control_tokens: list[str] = []
     """Special tokens that are real where a message holds them. All others stay text."""
+    text_tokens: list[str] = []
+    """Special tokens that many answers hold, and mean as text."""
     max_length: int = Field(2048, ge=4, le=2**24)
     overlong: Overlong = "split"
     max_history: int | None = Field(None, ge=0)

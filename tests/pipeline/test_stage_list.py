@@ -175,6 +175,7 @@ WITHOUT_EFFECT_ON_ROWS = {
     "recipe_format": 1,
     "revision": "main",
     "trust_remote_code": True,
+    "text_tokens": ["<repo_name>"],
     "anonymous": True,
     "profile": "other",
     "gates": {"max_shrink": 0.5},

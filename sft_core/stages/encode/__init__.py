@@ -51,8 +51,8 @@ class Encode(EncoderStage):
             rows, owners, hashes = self.encoder(writable, ledger, bool(self.pretemplated))
             ledger.counts[findings.TOKENS] += len(rows.tokens)
             if spelled.tokens:
-                findings.note_spelled_tokens(owners, spelled, ledger)
+                findings.count_spelled_tokens(writable, spelled, ledger)
             yield row_table(rows, owners, Targets(hashes, self.encoder.targets.sizes(rows)))
 
     def warnings(self, totals: Ledger) -> Iterable[str]:
-        return findings.warnings(totals.counts, self.max_history)
+        return [*findings.spelled_token_warnings(totals), *findings.warnings(totals.counts, self.max_history)]

@@ -1,32 +1,48 @@
 """What encoding shows of a source: text that is not trained as it was meant, and rows that repeat each other."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
-from sft_core.errors import RecordError
+from sft_core.errors import RecordError, SftError
 from sft_core.stages.encode.templates.checks import leaves
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.engine import Engine
 
 TOKENS, REPEATED_BY_TEMPLATE, REPEATED_BY_CUTTING = "tokens", "repeated by the template", "repeated by cutting"
-_UNWRITABLE = "unwritable "
+_UNWRITABLE, _SPELLED = "unwritable ", "spelled "
+_MANY_RECORDS, _TOKENS_NAMED = 10, 5
 _NOTABLE_SHARE = 0.1
 _STRIP_OR_CHANGE = "Remove such characters with strip, or use another tokenizer."
 
 
-def note_spelled_tokens(records: list[Record], tokens: Controls, ledger: Ledger) -> None:
+def count_spelled_tokens(records: list[Record], tokens: Controls, ledger: Ledger) -> None:
     """`tokens` are special tokens that no template writes, such as those that the user added."""
     for record in records:
-        for message in record.messages:
-            if message.train and tokens.occur_in(message.content):
-                token = tokens.pattern.findall(message.content)[0]
-                ledger.warn(
-                    f"some answers hold the special token {token}, which is trained as letters. "
-                    f'To train it as one token, set control_tokens: ["{token}"].'
-                )
+        answers = "\n".join(message.content for message in record.messages if message.train)
+        if tokens.occur_in(answers):
+            ledger.counts.update({_SPELLED + token for token in tokens.pattern.findall(answers)})
+
+
+def spelled_token_warnings(totals: Ledger) -> Iterator[str]:
+    """A few answers may be talking about a token. If many hold it, it may well be meant as one, and the build stops."""
+    counts = {name.removeprefix(_SPELLED): n for name, n in sorted(totals.counts.items()) if name.startswith(_SPELLED)}
+    usual = [token for token, count in counts.items() if count >= max(_MANY_RECORDS, _NOTABLE_SHARE * totals.read)]
+    if usual:
+        names = json.dumps(usual, ensure_ascii=False)
+        raise SftError(
+            f"The answers of {counts[usual[0]]:,} records hold the special token {usual[0]}, which the template never "
+            f"writes. To train it as one token, set control_tokens: {names}. To train it as letters, set "
+            f"text_tokens: {names}."
+        )
+    for token in list(counts)[:_TOKENS_NAMED]:
+        yield (
+            f"some answers hold the special token {token}, which is trained as letters. "
+            f'To train it as one token, set control_tokens: ["{token}"].'
+        )
 
 
 def writable(records: list[Record], engine: Engine, everything: bool, ledger: Ledger) -> list[Record]:

@@ -99,6 +99,15 @@ def test_the_users_own_token_is_one_id_once_control_tokens_names_it(build, folde
     assert real.tokenizer.vocab["<|im_start|>"] not in real.rows[1]["labels"]
 
 
+def test_a_special_token_in_many_answers_stops_the_build_until_the_recipe_says_what_it_is(build, folder):
+    lamp = change(folder, lambda tokenizer: tokenizer.add_tokens([LAMP], special_tokens=True)).vocab[LAMP]
+    records = [chat(f"Light {n}?", f"{LAMP} Done.") for n in range(10)]
+    with pytest.raises(SftError, match=r"10 records.*control_tokens: .*text_tokens: "):
+        build(records, folder)
+    spelled = build(records, folder, text_tokens=[LAMP])
+    assert (lamp in spelled.rows[0]["labels"], spelled.summary.warnings) == (False, [])
+
+
 @pytest.mark.parametrize(("token", "message"), [("<|im_strat|>", "Did you mean"), ("<|im_end|>", "ends a turn")])
 def test_a_control_token_that_cannot_be_one_is_refused(build, token, message):
     with pytest.raises(SftError, match=message):

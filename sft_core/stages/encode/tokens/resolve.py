@@ -36,7 +36,7 @@ class ChatFormat:
     stops: tuple[str, ...] | None = None
     """The tokens on which the model's generation config stops. None: it has none."""
     unused_tokens: tuple[str, ...] = ()
-    """The special tokens that have no role, and that neither the template writes nor `control_tokens` names."""
+    """The special tokens that have no role, and that neither the template writes nor the recipe names."""
 
     def with_variables(self, variables: dict[str, Any]) -> "ChatFormat":
         jinja = {name: replace(source, variables=source.variables | variables) for name, source in self.jinja.items()}
@@ -75,12 +75,14 @@ class Request:
     variables: dict[str, Any]
     date: datetime.date
     control_tokens: tuple[str, ...] = ()
+    text_tokens: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Request":
         model = Pretrained(recipe.tokenizer, recipe.revision, recipe.trust_remote_code)
         template = find_template(recipe.template, model)
-        return cls(model, template, recipe.template_kwargs, recipe.template_date, tuple(recipe.control_tokens))
+        tokens = tuple(recipe.control_tokens), tuple(recipe.text_tokens)
+        return cls(model, template, recipe.template_kwargs, recipe.template_date, *tokens)
 
 
 def find_template(choice: str | Template, model: Pretrained) -> Template | str | None:
@@ -116,7 +118,8 @@ def resolve(request: Request) -> ResolvedTokenizer:
         stops, written = _jinja_tokens(tokenizer, chat_format, is_chosen=request.template is not None)
     _check_control_tokens(tokenizer, request.control_tokens, [*stops, specials.eos])
     added = [token.content for token in tokenizer.added_tokens_decoder.values()]
-    used = {*stops, *written, *request.control_tokens, *map(str, tokenizer.special_tokens_map.values())}
+    named = [*request.control_tokens, *request.text_tokens]
+    used = {*stops, *written, *named, *map(str, tokenizer.special_tokens_map.values())}
     unused = tuple(token for token in sorted(set(specials.controls) - used) if _is_no_text(tokenizer, token))
     return ResolvedTokenizer(
         files=_saved_files(tokenizer),
