@@ -25,7 +25,7 @@ SHORT, LONG, CPU_SECONDS = 4000, 500_000, 3
 ONLY_SHORT_TEXT = {
     "cli": "options, help and our own server's log",
     "config": "settings",
-    "stages.ingest.inputs": "paths",
+    "stages.ingest.files.inputs": "paths",
     "store": "the names of stored files, and a server's errors",
     "train": "the names of weights and checkpoints",
 }
@@ -34,8 +34,8 @@ BUILT_AT_RUN_TIME = {
     ("stages.encode.targets", "re.escape"): "a choice of fixed strings",
     ("stages.encode.tokens.controls", "re.escape"): "a choice of fixed strings",
     ("stages.encode.templates.export", "values"): "a choice of fixed strings, in our own template",
-    ("stages.ingest.layouts", ""): "they see the names of files",
-    ("stages.ingest.sniff", "magic"): "fixed bytes at a fixed place",
+    ("stages.ingest.files.layouts", ""): "they see the names of files",
+    ("stages.ingest.formats.sniff", "magic"): "fixed bytes at a fixed place",
 }
 SEARCHES = ("search", "finditer", "findall", "split", "sub", "subn")
 USES = ("match", "fullmatch", *SEARCHES)

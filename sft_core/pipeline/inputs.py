@@ -10,7 +10,7 @@ from sft_core import progress
 from sft_core.config.recipe import Recipe
 from sft_core.pipeline.setup import Setup, set_up
 from sft_core.pipeline.stage_list import STAGES, StageList
-from sft_core.stages.ingest.inputs import InputFile, Piece, SpoolPlace
+from sft_core.stages.ingest.files.inputs import InputFile, Piece, SpoolPlace
 from sft_core.store.manifest import LATEST, Latest, read_if_whole
 from sft_core.store.storage import Store
 

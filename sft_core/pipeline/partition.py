@@ -14,8 +14,8 @@ from sft_core.data.records import Record
 from sft_core.data.schema import KEYS, LOSSES
 from sft_core.data.words import Words
 from sft_core.stages.base import KeepWords, RecordStage, RestartPartitionError
-from sft_core.stages.ingest.inputs import Piece
-from sft_core.stages.ingest.spool import dumps
+from sft_core.stages.ingest.files.inputs import Piece
+from sft_core.stages.ingest.files.spool import dumps
 from sft_core.store.cache import Blob, BlobWriter, CacheEntry, WordsEntry, entry_path, write_json
 from sft_core.store.manifest import TimedStage
 from sft_core.store.storage import Store

@@ -16,7 +16,7 @@ from sft_core.pipeline.partition import Partition, Workload, hash_of_output, up_
 from sft_core.pipeline.setup import Setup
 from sft_core.pipeline.stage_list import cache_key
 from sft_core.stages.base import RecordStage
-from sft_core.stages.ingest.inputs import InputFile, Piece
+from sft_core.stages.ingest.files.inputs import InputFile, Piece
 from sft_core.store.cache import CacheEntry, StaleCacheError, WordsEntry, entry_path, read_json
 from sft_core.store.storage import Store
 

@@ -13,7 +13,7 @@ from sft_core.pipeline.partition import Run
 from sft_core.pipeline.setup import SourceSetup, set_up
 from sft_core.pipeline.stage_list import STAGES
 from sft_core.stages.encode.tokenizer import load_engine
-from sft_core.stages.ingest.inputs import Piece
+from sft_core.stages.ingest.files.inputs import Piece
 from sft_core.store.storage import Store
 
 _MOST_RECORDS = 1000

@@ -15,7 +15,7 @@ from sft_core.stages.base import RecordStage
 from sft_core.stages.encode.tokenizer import SavedTokenizer
 from sft_core.stages.encode.tokens.resolve import Request, ResolvedTokenizer, resolve
 from sft_core.stages.frames import FrameStage
-from sft_core.stages.ingest.inputs import InputFile, Piece, find_all_files, find_files
+from sft_core.stages.ingest.files.inputs import InputFile, Piece, find_all_files, find_files
 from sft_core.store.manifest import File, TokenizerInfo
 from sft_core.store.outputs import claim_dataset
 from sft_core.store.storage import Store

@@ -7,7 +7,7 @@ from dataclasses import replace
 from sft_core.pipeline.partition import Partition, Workload
 from sft_core.pipeline.workers import Wait
 from sft_core.stages.ingest import Ingest
-from sft_core.stages.ingest.spool import written_part
+from sft_core.stages.ingest.files.spool import written_part
 from sft_core.store.cache import remove_keys
 from sft_core.store.storage import Store
 

@@ -18,7 +18,7 @@ from sft_core.pipeline.inputs import CutFile, Inputs, TransformCost
 from sft_core.pipeline.partition import Partition, Workload
 from sft_core.pipeline.plan import IO_THREADS, bundle
 from sft_core.stages.ingest import Ingest
-from sft_core.stages.ingest.inputs import Part
+from sft_core.stages.ingest.files.inputs import Part
 from sft_core.stages.ingest.transformed import Transformed, transform_piece
 from sft_core.store.cache import Blob, entry_path, key_of_file, read_json, remove_keys, write_json
 from sft_core.store.storage import Store

@@ -100,7 +100,7 @@ def test_rows_and_origins_do_not_depend_on_where_partitions_and_shards_are_cut(b
     whole = build(sources=[path])
     monkeypatch.setattr("sft_core.stages.shard.SHARD_TOKENS", 500)
     monkeypatch.setattr("sft_core.stages.shard.block_tokens", lambda _: 1)
-    monkeypatch.setattr("sft_core.stages.ingest.spool._BATCH_ITEMS", 5)
+    monkeypatch.setattr("sft_core.stages.ingest.files.spool._BATCH_ITEMS", 5)
     for size in (97, 400, len(write_jsonl(tmp_path / "one", records[:1])) + 1):
         monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", size)
         cut = build(sources=[path])

@@ -52,7 +52,7 @@ def test_a_spooled_file_gives_the_rows_and_ledger_of_one_that_is_read_whole(buil
     whole = build(None, BYTES, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", size)
-        patch.setattr("sft_core.stages.ingest.spool._BATCH_ITEMS", 2)
+        patch.setattr("sft_core.stages.ingest.files.spool._BATCH_ITEMS", 2)
         spooled = build(None, BYTES, **options)
     assert (spooled.rows, spooled.rejects, spooled.summary.warnings) == (
         whole.rows,
@@ -67,7 +67,7 @@ def test_a_spooled_file_gives_the_rows_and_ledger_of_one_that_is_read_whole(buil
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", 1000)
-    monkeypatch.setattr("sft_core.stages.ingest.spool._BATCH_ITEMS", 2)
+    monkeypatch.setattr("sft_core.stages.ingest.files.spool._BATCH_ITEMS", 2)
 
 
 @pytest.mark.parametrize("form", ["jsonl.gz", "json", "csv"])

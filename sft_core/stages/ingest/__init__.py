@@ -15,16 +15,16 @@ from sft_core.data.records import Pin, Record
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.base import FILTERED, RecordStage
 from sft_core.stages.ingest.advice import field_paths
-from sft_core.stages.ingest.inputs import Piece
-from sft_core.stages.ingest.labels import UNDESIRABLE
-from sft_core.stages.ingest.mapper import Mapper
-from sft_core.stages.ingest.marked_splits import HELD_OUT
+from sft_core.stages.ingest.files.inputs import Piece
+from sft_core.stages.ingest.files.marked_splits import HELD_OUT
+from sft_core.stages.ingest.formats.readers import Reader, ReadOptions
+from sft_core.stages.ingest.formats.tmx import Translation
 from sft_core.stages.ingest.objects import Found, Objects
 from sft_core.stages.ingest.paths import has_path, value_at
-from sft_core.stages.ingest.readers import Reader, ReadOptions
-from sft_core.stages.ingest.tmx import Translation
+from sft_core.stages.ingest.schemas.labels import UNDESIRABLE
+from sft_core.stages.ingest.schemas.mapper import Mapper
+from sft_core.stages.ingest.schemas.unused import UnusedFields
 from sft_core.stages.ingest.transform import Transform, UserFunction
-from sft_core.stages.ingest.unused import UnusedFields
 from sft_core.stages.ingest.values import SpellingLostError, as_cell
 
 if TYPE_CHECKING:

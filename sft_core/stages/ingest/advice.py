@@ -9,11 +9,11 @@ from typing import Any
 from sft_core.data.ledger import as_yaml
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.languages import language_name
-from sft_core.stages.ingest.matching import Match, Matcher
-from sft_core.stages.ingest.messages import ROLE_KEYS, is_chat, is_message
-from sft_core.stages.ingest.nesting import lists_of_objects, records_at
 from sft_core.stages.ingest.paths import first_step, value_at
-from sft_core.stages.ingest.unused import is_metadata, may_be_content, words_of
+from sft_core.stages.ingest.schemas.matching import Match, Matcher
+from sft_core.stages.ingest.schemas.messages import ROLE_KEYS, is_chat, is_message
+from sft_core.stages.ingest.schemas.nesting import lists_of_objects, records_at
+from sft_core.stages.ingest.schemas.unused import is_metadata, may_be_content, words_of
 from sft_core.stages.ingest.values import as_cell, plain_name, structure_in
 
 WouldRead = Callable[[Any, dict[str, str]], bool]

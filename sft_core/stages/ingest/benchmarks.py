@@ -10,10 +10,10 @@ from sft_core.data.ledger import Ledger
 from sft_core.data.records import Benchmark, Message, Record
 from sft_core.errors import SftError
 from sft_core.stages.ingest import Ingest
-from sft_core.stages.ingest.inputs import InputFile, Piece, find_files
-from sft_core.stages.ingest.labels import RECORD_LABELS
-from sft_core.stages.ingest.mapper import Mapper
+from sft_core.stages.ingest.files.inputs import InputFile, Piece, find_files
 from sft_core.stages.ingest.objects import Found
+from sft_core.stages.ingest.schemas.labels import RECORD_LABELS
+from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.transform import UserFunction
 from sft_core.stages.ingest.values import plain_name
 

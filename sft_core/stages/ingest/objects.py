@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft_core.errors import RecordError
-from sft_core.stages.ingest import spool
 from sft_core.stages.ingest.advice import shape_of
-from sft_core.stages.ingest.mapper import Mapper
-from sft_core.stages.ingest.messages import is_chat
-from sft_core.stages.ingest.nesting import records_at, wrapped_path
+from sft_core.stages.ingest.files import spool
 from sft_core.stages.ingest.paths import value_at
+from sft_core.stages.ingest.schemas.mapper import Mapper
+from sft_core.stages.ingest.schemas.messages import is_chat
+from sft_core.stages.ingest.schemas.nesting import records_at, wrapped_path
 from sft_core.stages.ingest.transform import Transform
 from sft_core.stages.ingest.values import Outputs, is_plain, parse_line
 

@@ -14,8 +14,9 @@ from xxhash import xxh3_128, xxh3_128_digest
 from sft_core import progress
 from sft_core.data.ledger import Ledger
 from sft_core.errors import RecordError
-from sft_core.stages.ingest import Ingest, spool
-from sft_core.stages.ingest.inputs import Part, Piece, SpoolPlace, TransformOutput
+from sft_core.stages.ingest import Ingest
+from sft_core.stages.ingest.files import spool
+from sft_core.stages.ingest.files.inputs import Part, Piece, SpoolPlace, TransformOutput
 from sft_core.stages.ingest.transform import TRANSFORM_ERROR, Transform
 from sft_core.stages.ingest.values import Item, Outputs
 from sft_core.store.cache import Blob, StaleCacheError

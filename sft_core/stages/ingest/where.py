@@ -10,8 +10,8 @@ import polars as pl
 from sft_core.config.condition import TYPES, Condition, Kind, as_time
 from sft_core.errors import RecordError, first_line
 from sft_core.stages.base import FILTERED
-from sft_core.stages.ingest.labels import truth_of
 from sft_core.stages.ingest.paths import value_at
+from sft_core.stages.ingest.schemas.labels import truth_of
 from sft_core.stages.ingest.values import as_cell, structure_in
 
 _SHOWN_CHARACTERS = 40

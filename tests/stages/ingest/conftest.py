@@ -6,7 +6,7 @@ from sft_core import Source
 from sft_core.data.ledger import Ledger
 from sft_core.stages.clean import Clean
 from sft_core.stages.ingest import Ingest
-from sft_core.stages.ingest.inputs import Piece, find_files
+from sft_core.stages.ingest.files.inputs import Piece, find_files
 
 
 class Read:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sft_core.stages.ingest.row_sizes import row_sizes
+from sft_core.stages.ingest.formats.row_sizes import row_sizes
 from sft_core.store import remote
 from tests.support import chat
 
@@ -62,7 +62,7 @@ def test_nanoseconds_are_read_as_they_are_without_pandas(read, nanoseconds, text
 
 
 def test_unused_columns_are_named_and_not_read(read, monkeypatch):
-    monkeypatch.setattr("sft_core.stages.ingest.columnar._SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr("sft_core.stages.ingest.formats.columnar._SAMPLE_BYTES", 10_000)
     table = pa.table(
         {"text": ["a"] * 99, "note": ["See me."] * 99, "scan": [json.dumps([n] * 9999) for n in range(99)]}
     )
@@ -106,14 +106,14 @@ def test_a_record_over_64_mib_is_too_large_and_its_neighbours_are_kept(read, kin
 
 
 def test_a_huge_value_that_many_rows_repeat_is_never_unpacked(read, monkeypatch):
-    monkeypatch.setattr("sft_core.stages.ingest.columnar.MAX_RECORD_BYTES", MIB)
-    monkeypatch.setattr("sft_core.stages.ingest.columnar._LARGE_CHUNK_BYTES", MIB)
+    monkeypatch.setattr("sft_core.stages.ingest.formats.columnar.MAX_RECORD_BYTES", MIB)
+    monkeypatch.setattr("sft_core.stages.ingest.formats.columnar._LARGE_CHUNK_BYTES", MIB)
     texts, held = repeated(["a", "x" * 2 * MIB], [0, *[1] * 300, 0]), []
     turns = pa.StructArray.from_arrays(
         [pa.array(["user", "assistant"] * 302), texts.take(sorted([*range(302)] * 2))], ["role", "content"]
     )
     monkeypatch.setattr(
-        "sft_core.stages.ingest.columnar.row_sizes",
+        "sft_core.stages.ingest.formats.columnar.row_sizes",
         lambda columns, rows: held.extend(c.nbytes for c in columns) or row_sizes(columns, rows),
     )
     for table in ({"text": texts}, {"messages": pa.ListArray.from_arrays(list(range(0, 605, 2)), turns)}):

@@ -101,7 +101,7 @@ def test_any_table_that_python_writes_reads_back(read, rows, delimiter):
 )
 def test_a_json_array_reads_back_wherever_the_reads_end(read, texts, indent, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sft_core.stages.ingest.json_readers._READ_CHARACTERS", size)
+        patch.setattr("sft_core.stages.ingest.formats.json_readers._READ_CHARACTERS", size)
         found = read(json.dumps([{"text": text} for text in texts], indent=indent, ensure_ascii=False), "a.json")
     assert (found.texts, found.losses) == ([[text] for text in texts], [])
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from sft_core import SftError, Source
-from sft_core.stages.ingest.inputs import find_all_files, find_files
+from sft_core.stages.ingest.files.inputs import find_all_files, find_files
 from tests.stages.ingest.test_inputs import hub
 from tests.support import chats, sft, tokenizer_path, write_jsonl
 

@@ -254,8 +254,8 @@ def test_a_table_of_single_messages_is_no_plain_text(read):
 
 
 def test_a_wrapper_too_large_to_hold_is_streamed(read, monkeypatch):
-    monkeypatch.setattr("sft_core.stages.ingest.json_readers.MAX_RECORD_BYTES", 400)
-    monkeypatch.setattr("sft_core.stages.ingest.json_readers._READ_CHARACTERS", 50)
+    monkeypatch.setattr("sft_core.stages.ingest.formats.json_readers.MAX_RECORD_BYTES", 400)
+    monkeypatch.setattr("sft_core.stages.ingest.formats.json_readers._READ_CHARACTERS", 50)
     rows = [{"question": f"q{n}", "answer": "a"} for n in range(99)]
     found = read(json.dumps({"system": "S", "data": rows, "late": "x"}), "a.json")
     assert (found.texts, found.lines) == ([["S", row["question"], "a"] for row in rows], list(range(1, 100)))

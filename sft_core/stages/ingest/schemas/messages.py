@@ -5,11 +5,11 @@ from typing import Any
 
 from sft_core.data.records import Message
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.labels import take_flags
-from sft_core.stages.ingest.parts import Content, as_json, has_parts, read_parts
 from sft_core.stages.ingest.paths import rows_of_columns
-from sft_core.stages.ingest.tools import read_calls
-from sft_core.stages.ingest.unused import Keys, UnusedFields
+from sft_core.stages.ingest.schemas.labels import take_flags
+from sft_core.stages.ingest.schemas.parts import Content, as_json, has_parts, read_parts
+from sft_core.stages.ingest.schemas.tools import read_calls
+from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields
 from sft_core.stages.ingest.values import plain_name, structure_in, structure_of, text_of
 
 _CALL, _DEVELOPER, _REASONING = "function_call", "developer", "reasoning"

@@ -4,7 +4,7 @@ from typing import Any
 
 from sft_core.data.records import Tools
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.unused import Keys, UnusedFields, is_metadata
+from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields, is_metadata
 from sft_core.stages.ingest.values import plain_data, structure_in, structure_of, text_of
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs", "tool_input", "action_input", "inputs")

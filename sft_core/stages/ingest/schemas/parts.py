@@ -6,8 +6,8 @@ from typing import Any
 
 from sft_core.data.records import Message
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.tools import read_calls
-from sft_core.stages.ingest.unused import Keys, UnusedFields
+from sft_core.stages.ingest.schemas.tools import read_calls
+from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields
 from sft_core.stages.ingest.values import plain_data, plain_name, text_of
 
 _KINDS = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.unused import Keys
+from sft_core.stages.ingest.schemas.unused import Keys
 from sft_core.stages.ingest.values import plain_name
 
 UNDESIRABLE = "undesirable"

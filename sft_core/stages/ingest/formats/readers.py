@@ -11,11 +11,12 @@ import pyarrow as pa
 from sft_core.config.recipe import Format
 from sft_core.data.ledger import Ledger
 from sft_core.errors import SftError, first_line
-from sft_core.stages.ingest import columnar, json_readers, sniff, spool, tables, texts, tmx
-from sft_core.stages.ingest.headers import find_header, numbered_header
-from sft_core.stages.ingest.inputs import InputFile, Part, Piece
-from sft_core.stages.ingest.mapper import Mapper
-from sft_core.stages.ingest.streams import OpenFile
+from sft_core.stages.ingest.files import spool
+from sft_core.stages.ingest.files.inputs import InputFile, Part, Piece
+from sft_core.stages.ingest.files.streams import OpenFile
+from sft_core.stages.ingest.formats import columnar, json_readers, sniff, tables, texts, tmx
+from sft_core.stages.ingest.formats.headers import find_header, numbered_header
+from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.values import Item
 
 _TEXT_READERS = {"text": texts.read_text, "paragraphs": texts.read_paragraphs, "lines": texts.read_each_line}

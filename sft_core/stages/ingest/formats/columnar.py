@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.mapper import Mapper
-from sft_core.stages.ingest.row_sizes import longest_entry, row_sizes
-from sft_core.stages.ingest.unused import may_be_content
+from sft_core.stages.ingest.formats.row_sizes import longest_entry, row_sizes
+from sft_core.stages.ingest.schemas.mapper import Mapper
+from sft_core.stages.ingest.schemas.unused import may_be_content
 from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item, Unread, as_parsed, parse_exactly, too_large
 
 _BATCH_ROWS = 256

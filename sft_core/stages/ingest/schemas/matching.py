@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from sft_core.config.fields import ALIASES, FIELD_OF
 from sft_core.config.prompt import Prompt
-from sft_core.stages.ingest.labels import RECORD_LABELS
-from sft_core.stages.ingest.marked_splits import METADATA
+from sft_core.stages.ingest.files.marked_splits import METADATA
 from sft_core.stages.ingest.paths import find_key, first_step
-from sft_core.stages.ingest.schemas import SCHEMAS, Schema
+from sft_core.stages.ingest.schemas.labels import RECORD_LABELS
+from sft_core.stages.ingest.schemas.shapes import SCHEMAS, Schema
 from sft_core.stages.ingest.values import plain_name
 
 _KNOWN_AS = {"conversations": "sharegpt", "instruction/output": "alpaca", "instruction/response": "alpaca"}

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sft_core.stages.ingest.messages import is_chat
 from sft_core.stages.ingest.paths import beside, first_step, rows_of_columns
-from sft_core.stages.ingest.unused import may_be_content
+from sft_core.stages.ingest.schemas.messages import is_chat
+from sft_core.stages.ingest.schemas.unused import may_be_content
 from sft_core.stages.ingest.values import plain_name, structure_in
 
 _DEEPEST = 4

@@ -6,9 +6,9 @@ import orjson
 
 from sft_core.config.recipe import Format
 from sft_core.errors import RecordError, SftError
-from sft_core.stages.ingest.headers import IsHeader, find_header, is_table
-from sft_core.stages.ingest.json_readers import FILLER
-from sft_core.stages.ingest.messages import is_chat
+from sft_core.stages.ingest.formats.headers import IsHeader, find_header, is_table
+from sft_core.stages.ingest.formats.json_readers import FILLER
+from sft_core.stages.ingest.schemas.messages import is_chat
 from sft_core.stages.ingest.values import parse_line, structure_in
 
 _UNSUPPORTED = {

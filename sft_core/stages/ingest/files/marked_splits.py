@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sft_core.data.records import Pin
-from sft_core.stages.ingest.layouts import SPLIT_WORDS
+from sft_core.stages.ingest.files.layouts import SPLIT_WORDS
 
 HELD_OUT = "held_out"
 METADATA = ("meta", "metadata", "extra_info")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from sft_core.data.records import Message, Record
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.labels import truth_of
-from sft_core.stages.ingest.messages import MessageReader, is_chat, is_message
-from sft_core.stages.ingest.unused import UnusedFields
+from sft_core.stages.ingest.schemas.labels import truth_of
+from sft_core.stages.ingest.schemas.messages import MessageReader, is_chat, is_message
+from sft_core.stages.ingest.schemas.unused import UnusedFields
 from sft_core.stages.ingest.values import MAX_DEPTH, lines_of, structure_in, structure_of, too_deep
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")

@@ -9,7 +9,7 @@ from typing import IO, Any
 from xopen import xopen
 
 from sft_core.errors import SftError, first_line
-from sft_core.stages.ingest.inputs import InputFile
+from sft_core.stages.ingest.files.inputs import InputFile
 from sft_core.store import remote
 
 HEAD_BYTES = 1 << 16

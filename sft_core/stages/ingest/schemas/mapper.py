@@ -9,14 +9,14 @@ from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import advice, paths
-from sft_core.stages.ingest.labels import RECORD_LABELS, UNDESIRABLE, record_label
-from sft_core.stages.ingest.marked_splits import METADATA, pin_of
-from sft_core.stages.ingest.matching import Match, Matcher
-from sft_core.stages.ingest.messages import ROLES, MessageReader, is_chat
-from sft_core.stages.ingest.parts import read_parts
-from sft_core.stages.ingest.schemas import Fields
-from sft_core.stages.ingest.tools import read_tools
-from sft_core.stages.ingest.unused import Keys, UnusedFields, is_metadata, leaves
+from sft_core.stages.ingest.files.marked_splits import METADATA, pin_of
+from sft_core.stages.ingest.schemas.labels import RECORD_LABELS, UNDESIRABLE, record_label
+from sft_core.stages.ingest.schemas.matching import Match, Matcher
+from sft_core.stages.ingest.schemas.messages import ROLES, MessageReader, is_chat
+from sft_core.stages.ingest.schemas.parts import read_parts
+from sft_core.stages.ingest.schemas.shapes import Fields
+from sft_core.stages.ingest.schemas.tools import read_tools
+from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields, is_metadata, leaves
 from sft_core.stages.ingest.values import Unread, lines_of, plain_data, plain_name, structure_in, structure_of
 
 _KNOWN_NAMES = {*(name for names in ALIASES.values() for name in names), *RECORD_LABELS, *METADATA}

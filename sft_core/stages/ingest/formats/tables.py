@@ -11,8 +11,8 @@ from typing import IO
 
 from sft_core.data.ledger import Ledger
 from sft_core.errors import RecordError, SftError
-from sft_core.stages.ingest.headers import DELIMITERS, Header
-from sft_core.stages.ingest.json_readers import skip_line
+from sft_core.stages.ingest.formats.headers import DELIMITERS, Header
+from sft_core.stages.ingest.formats.json_readers import skip_line
 from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item, too_large
 
 

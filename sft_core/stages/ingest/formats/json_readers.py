@@ -11,7 +11,7 @@ from typing import IO, Any, AnyStr
 
 from sft_core.data.ledger import Ledger
 from sft_core.errors import RecordError, SftError
-from sft_core.stages.ingest.messages import ROLES, is_message
+from sft_core.stages.ingest.schemas.messages import ROLES, is_message
 from sft_core.stages.ingest.values import EXACT, MAX_RECORD_BYTES, Item, plain_name, too_deep, too_large
 
 FILLER = re.compile(r"(?:\s+|(?://|```)[^\n]*\n)*+")

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from sft_core.config.recipe import Source
 from sft_core.data.records import Pin
 from sft_core.errors import SftError
-from sft_core.stages.ingest import layouts
-from sft_core.stages.ingest.marked_splits import pins_of_files
+from sft_core.stages.ingest.files import layouts
+from sft_core.stages.ingest.files.marked_splits import pins_of_files
 from sft_core.store import remote
 from sft_core.store.cache import Blob
 
