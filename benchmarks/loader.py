@@ -38,7 +38,7 @@ def epoch(summary: Summary, way: str) -> dict[str, Any]:
     took, counts = measure(sys.executable, "-m", "benchmarks.epoch", summary.url, way), summary.splits["train"]
     result = json.loads(took.output)
     share = result["trained"] / counts.trained_tokens
-    assert 1 - 32 * 2048 / counts.trained_tokens <= share <= 1, "all but a last, partial batch must arrive"
+    assert 1 - 32 * 2048 / counts.trained_tokens <= share <= 1, "a peer may leave out a last, partial batch"
     return result | {"rate": share * counts.tokens / result["seconds"] / 1e6, "peak": took.peak_mb}
 
 

@@ -1,7 +1,7 @@
 """Raw files to a published version. docs/architecture.md draws it, and `pipeline/stage_list.py` lists the stages.
 
-inputs → map(transform) → plan → map(spool) beside map(ingest → realign → clean → check → chunk → encode) → keys
-     → split → leaks → decontaminate → weight → dedup → near_dedup → mix → draft → map(shard) → publish
+inputs → map(transform) → plan → map(spool) beside map(ingest → decode → realign → clean → check → chunk → encode)
+     → review → keys → split → leaks → decontaminate → weight → dedup → near_dedup → mix → draft → map(shard) → publish
 """
 
 from functools import partial
@@ -11,7 +11,7 @@ from prefect import Task, flow
 
 from sft_core.config.recipe import Recipe
 from sft_core.pipeline import workers
-from sft_core.pipeline.inputs import Start
+from sft_core.pipeline.inputs import Inputs, Start
 from sft_core.pipeline.partition import Workload
 from sft_core.pipeline.plan import Plan, replanning
 from sft_core.pipeline.publish import Summary
@@ -57,9 +57,12 @@ def _build(recipe: Recipe, start: Start, dry_run: bool, force: bool, rebuild: bo
 
         # The users' transforms, and then the record stages, fused over each partition. Rows go to the cache.
         with transforming(inputs, partial(_map_over_files, tasks.transform, store)) as transformed:
-            plan = tasks.plan(quoted(transformed))
-            with workers.skipped_if(plan.is_small):
-                _map_over_files(tasks.encode, store, plan.workloads)
+            pending: Inputs | None = transformed
+            while pending:  # Again only if the evidence of a whole source changes how it is read.
+                plan = tasks.plan(quoted(pending))
+                with workers.skipped_if(plan.is_small):
+                    _map_over_files(tasks.encode, store, plan.workloads)
+                pending = tasks.review(quoted(pending), quoted(plan))
         with workers.skipped_if(plan.is_small):
             return _select_and_publish(plan, dry_run, force)
 

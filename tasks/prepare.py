@@ -8,6 +8,7 @@ from sft_core.config.functions import name_of
 from sft_core.config.recipe import Recipe, complete_sources
 from sft_core.errors import SftError
 from sft_core.pipeline import publish as publishing
+from sft_core.pipeline import review as reviewing
 from sft_core.pipeline import workers
 from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Partition, Workload, encode_partitions
@@ -64,6 +65,11 @@ def spool(partition: Partition) -> None:
 @step("encode")
 def encode(workload: Workload) -> None:
     workers.submit(encode_partitions, workload)()
+
+
+@step("review")
+def review(listed: Inputs, planned: Plan) -> Inputs | None:
+    return reviewing.review(listed, planned)
 
 
 @step("keys")

@@ -27,6 +27,7 @@ def test_an_unguarded_script_prepares_once_and_no_process_imports_torch_or_prefe
     assert (tmp_path / "runs").read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["--help", "files", "inspect"])
 def test_quick_commands_import_nothing_heavy(build, command):
     code = (

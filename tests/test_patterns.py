@@ -176,6 +176,7 @@ def slow_input(pattern, use, size=LONG, seconds=CPU_SECONDS):
     return None
 
 
+@pytest.mark.slow
 def test_no_pattern_that_sees_long_text_is_slower_than_linear():
     names = [name for name in modules() if not any(f"{name}.".startswith(f"{short}.") for short in ONLY_SHORT_TEXT)]
     found = [(name, *pattern) for name in names for pattern in patterns_of(name)]

@@ -140,6 +140,7 @@ def test_an_old_dataset_trains_and_is_scored_with_the_tokenizer_that_it_stored(e
         assert tokenizer.encode(tokenizer.decode(row["input_ids"])) == row["input_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [True, "trainer/checkpoint-6"])
 def test_a_trainer_checkpoint_in_a_later_epoch_resumes_on_its_next_batch(enter, checkpoint):
     stored = enter("90538a5")

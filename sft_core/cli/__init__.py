@@ -25,6 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    building.init,
     building.preview,
     building.check_template,
     building.prepare,

@@ -18,6 +18,37 @@ from sft_core.errors import SftError
 
 
 @takes_data_options
+def init(given: RecipeValues, force: Overwrite = False) -> None:
+    """Write a recipe for these files, and show a row.
+
+    It goes to --out, by default recipe.yaml. Where a file can be read in several ways, a terminal asks which.
+    """
+    from sft_core.pipeline.first_recipe import draft_recipe
+    from sft_core.pipeline.preview import preview as first_rows
+    from sft_core.pipeline.workers import skip_slow_imports
+    from sft_core.report import first_recipe, terminal
+    from sft_core.report.preview import show_preview
+    from sft_core.store import outputs
+
+    skip_slow_imports()
+    path = given.values.get("out", "recipe.yaml")
+    folder, name = outputs.folder_and_name(path)
+    if not force:
+        outputs.claim(folder, [name])  # A recipe is there to be edited, so not even one of ours is overwritten.
+    draft = draft_recipe(given.values | {"out": f"{path.rpartition('.')[0] or path}-dataset"}, first_recipe.ask)
+    show_preview(first_rows(draft.recipe(), 1), as_json=False)
+    folder.write(name, first_recipe.recipe_text(draft).encode())
+    out = terminal.make_console()
+    out.print()
+    for guess in first_recipe.guesses(draft):
+        terminal.say(out, guess, "Check: ", "bold yellow")
+    terminal.say(
+        out, f"{path}, with max_length: {draft.settings['max_length']}. {draft.about_length}", "Wrote ", "bold"
+    )
+    terminal.say(out, f"sft prepare --recipe {shlex.quote(path)}", "Next: ", "bold")
+
+
+@takes_data_options
 def preview(
     given: RecipeValues,
     rows: Annotated[int, Option(min=1, help="Rows to show of each source.")] = 3,
@@ -29,10 +60,12 @@ def preview(
     """
     from sft_core.pipeline import preview as ending
     from sft_core.pipeline.workers import skip_slow_imports
-    from sft_core.report.preview import show_preview
+    from sft_core.report.preview import show_extent, show_preview
 
     skip_slow_imports()
-    show_preview(ending.preview(given.recipe(out=os.devnull), rows), json)
+    found = ending.preview(given.recipe(out=os.devnull), rows)
+    show_preview(found, json)
+    show_extent(found)
 
 
 def check_template(

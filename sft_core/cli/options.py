@@ -123,7 +123,7 @@ def _recipe_values(
     ignore: Annotated[
         list[str] | None, _data("ignore", "A column that is unused on purpose. Repeat for more.", metavar="COLUMN")
     ] = None,
-    pretemplated: Annotated[bool | None, _data("pretemplated", "", "--pretemplated")] = None,
+    pretemplated: Annotated[bool | None, _data("pretemplated", "", "--pretemplated/--no-pretemplated")] = None,
     anonymous: Annotated[bool | None, _data("anonymous", "", "--anonymous")] = None,
     profile: Annotated[str | None, _data("profile", metavar="NAME")] = None,
     chunk_margin: Annotated[int | None, _data("chunk_margin")] = None,
@@ -160,7 +160,11 @@ def takes_data_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _pairs(items: list[str], flag: str) -> dict[str, str]:
+def _pairs(items: list[str], flag: str) -> dict[str, str | list[str]]:
+    """A name that is given several times gets a list."""
     if bad := [item for item in items if "=" not in item]:
         raise SftError(f'{flag} got "{bad[0]}". Write it as a pair with =, such as --column prompt=Question.')
-    return dict(item.split("=", 1) for item in items)
+    values: dict[str, list[str]] = {}
+    for name, _, value in (item.partition("=") for item in dict.fromkeys(items)):
+        values.setdefault(name, []).append(value)
+    return {name: found if len(found) > 1 else found[0] for name, found in values.items()}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
-from sft_core.config.fields import FIELDS
+from sft_core.config.fields import FIELD_OF
 from sft_core.config.functions import FunctionSetting
 from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import Location, Settings, path_to_text, validate
@@ -19,7 +19,22 @@ from sft_core.errors import check_format
 
 RECIPE_FORMAT = 1
 _VAL_FRACTION, _MAX_VAL = 0.025, 50
-Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "paragraphs", "lines", "tmx"]
+Format = Literal[
+    "jsonl",
+    "json",
+    "parquet",
+    "arrow",
+    "csv",
+    "tsv",
+    "text",
+    "paragraphs",
+    "lines",
+    "tmx",
+    "yaml",
+    "xml",
+    "markdown",
+    "exchanges",
+]
 Overlong = Literal["split", "truncate", "drop"]
 TrainOn = Literal["all-turns", "last-turn", "everything"]
 Side = Literal["train", "val"]
@@ -38,8 +53,9 @@ class Reading(Settings):
     """The file format. By default the content tells."""
     encoding: str | None = None
     """The text encoding, such as cp1252. UTF-8, UTF-16 and UTF-32 need no setting."""
-    columns: dict[str, ColumnName] = {}
-    """Which column or path holds which field, such as {prompt: Question text, completion: answers.0.text}."""
+    columns: dict[str, ColumnName | list[ColumnName]] = {}
+    """Which column or path holds which field, such as {prompt: Question text, completion: answers.0.text}. A list of
+    them makes the completion one JSON object."""
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = {}
     """What unknown roles mean, such as {bot: assistant}."""
     system: str | None = None
@@ -65,13 +81,14 @@ class Reading(Settings):
     where: str | None = None
     """A SQL condition that a record must meet, such as score >= 4 and lang = 'en'."""
     config: ColumnName | None = None
-    """Which configuration of a Hub dataset."""
+    """Which configuration of a Hub dataset, or which sheet of a workbook."""
     header: bool | None = None
     """False: a table has no header, and its columns are named 1, 2 and so on."""
     ignore: list[ColumnName] | None = None
     """Columns that are unused on purpose, and so get no warning."""
     pretemplated: bool | None = None
-    """The text already holds the model's control tokens, which are real and are not stripped."""
+    """True: the text already holds the model's control tokens, which are real and are not stripped. False: what
+    looks like a template's markers is text. By default, a well-known layout is read back into turns."""
     keep_secrets: bool | None = None
     """Trains records that hold a key or token, which are otherwise rejected."""
     anonymous: bool | None = None
@@ -99,15 +116,19 @@ class Reading(Settings):
 
     @field_validator("columns")
     @classmethod
-    def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+    def _known_fields(cls, columns: dict[str, str | list[str]]) -> dict[str, str | list[str]]:
+        lists = {field: names for field, names in columns.items() if isinstance(names, list)}
+        if any(FIELD_OF.get(field) != "completion" or not names for field, names in lists.items()):
+            raise ValueError("only completion takes a list, of one column or more. Join others with `prompt`")
         # They may be written the other way round, as in {Question text: prompt} or {reasoning: completion}.
-        names_are_fields = set(columns.values()) <= FIELDS
-        if set(columns) <= FIELDS and not (names_are_fields and columns.get("reasoning") == "completion"):
+        names_are_fields = not lists and all(name in FIELD_OF for name in columns.values())
+        is_reversed = names_are_fields and "completion" in (columns.get("reasoning"), columns.get("choices"))
+        if columns.keys() <= FIELD_OF.keys() and not is_reversed:
             return columns
         if names_are_fields:
-            return {field: column for column, field in columns.items()}
-        unknown = sorted(set(columns) - FIELDS)[0]
-        raise ValueError(f'"{unknown}" is no field. Write FIELD: COLUMN, with one of: {", ".join(sorted(FIELDS))}')
+            return {str(field): column for column, field in columns.items()}
+        unknown, fields = sorted(columns.keys() - FIELD_OF.keys())[0], ", ".join(sorted(set(FIELD_OF.values())))
+        raise ValueError(f'"{unknown}" is no field. Write FIELD: COLUMN, with one of: {fields}')
 
     @field_validator("columns", "roles", "template_kwargs", check_fields=False)
     @classmethod

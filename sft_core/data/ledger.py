@@ -1,17 +1,19 @@
 """The ledger: what a stage read, what it lost, and what the user should know."""
 
-import json
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sft_core.data.advice import Advice, as_yaml
+from sft_core.data.evidence import Evidence
 from sft_core.data.records import Record
 from sft_core.data.secrets import masked
 from sft_core.errors import RecordError
 
 _MOST_WARNINGS, _FIELD_WARNINGS, _MOST_NAMES = 30, 8, 100
 FLAGS_SHOWN = 3
+MOST_CHARACTERS = 800
+"""Of a detail or a warning."""
 
 
 class Place(NamedTuple):
@@ -46,11 +48,16 @@ class Repair(NamedTuple):
 
 class UnusedField(NamedTuple):
     example: str
-    advice: str | None = None
-    """For a field that may be content or a label: what to do about it."""
+    advice: list[Advice] | None = None
+    """For a field that may be content or a label: the ways to use it, if there are any."""
+    is_warned: bool = False
 
     def tells_more_than(self, other: "UnusedField | None") -> bool:
-        return other is None or (bool(self.advice), bool(self.example)) > (bool(other.advice), bool(other.example))
+        return other is None or self._rank > other._rank
+
+    @property
+    def _rank(self) -> tuple[bool, bool, bool]:
+        return self.advice is not None, bool(self.advice), bool(self.example)
 
 
 @dataclass
@@ -71,6 +78,9 @@ class Ledger:
     """The first few of each."""
     repair: Repair | None = None
     """The first document that was realigned."""
+    evidence: Evidence = field(default_factory=Evidence)
+    advice: dict[str, list[Advice]] = field(default_factory=dict)
+    """The settings that the detail of a reject offers, by that detail."""
     losses: list[Loss] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -100,6 +110,8 @@ class Ledger:
         self.flagged += other.flagged
         self.flags += other.flags
         self.repair = self.repair or other.repair
+        self.evidence.add(other.evidence)
+        self.advice = other.advice | self.advice
         self.losses += other.losses
         for path, unused in other.unused_fields.items():
             if unused.tells_more_than(self.unused_fields.get(path)):
@@ -109,10 +121,12 @@ class Ledger:
 
     def all_warnings(self, with_values: bool = True) -> list[str]:
         """With those about unused fields, of which the first few have a warning each. Advice may quote a value too."""
-        suspects = [(path, unused) for path, unused in self.unused_fields.items() if unused.advice]
+        suspects = [(path, unused) for path, unused in self.unused_fields.items() if unused.is_warned]
         found = list(self.warnings)
         for path, unused in suspects[:_FIELD_WARNINGS]:
-            advice = f"It holds {unused.example}. {unused.advice}" if with_values else "`sft preview` has advice."
+            advice = "`sft preview` has advice."
+            if with_values:
+                advice = " ".join([f"It holds {unused.example}.", *map(str, unused.advice or ())])
             silence = f"If it is not needed, say so with ignore: [{as_yaml(path)}]."
             found.append(f'"{path}" is not used. {advice} {silence}')
         if others := [as_yaml(path) for path, _ in suspects[_FIELD_WARNINGS:]]:
@@ -121,11 +135,6 @@ class Ledger:
         return found
 
 
-def as_yaml(text: str) -> str:
-    """For advice that can be pasted into a recipe."""
-    return text if re.fullmatch(r"[^\W\d]([\w .*-]*[\w*])?", text) else json.dumps(text, ensure_ascii=False)
-
-
 def storable(detail: str) -> str:
     """Details quote users' text, which can be huge, or hold secrets or lone surrogates."""
-    return masked(detail[:1200])[:600].encode(errors="backslashreplace").decode()
+    return masked(detail[: 2 * MOST_CHARACTERS])[:MOST_CHARACTERS].encode(errors="backslashreplace").decode()

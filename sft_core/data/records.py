@@ -33,6 +33,8 @@ class Message:
     `functions` and `function_calls`."""
     is_developer: bool = False
     """For a system message that was written with OpenAI's role `developer`."""
+    spans: list[tuple[str, bool]] | None = None
+    """For an answer that is trained only in part: its content in pieces, each with whether it is."""
 
     @property
     def calls_tools(self) -> bool:
@@ -44,9 +46,9 @@ class Message:
 
 @dataclass(slots=True)
 class Record:
-    """A chat; or plain text, as one message; or a parallel document, as a user and an assistant message."""
+    """A chat; plain text, as one message; a parallel document, as a user and an assistant message; or a row of ids."""
 
-    kind: Literal["chat", "text", "parallel"]
+    kind: Literal["chat", "text", "parallel", "tokens"]
     messages: list[Message]
     tools: Tools = None
     line: int = 0
@@ -74,6 +76,8 @@ class Record:
     """For such a document: the lines that follow a long gap."""
     pair: tuple[str, str] | None = None
     """For a chunk of a parallel document: its two sides, without the prompt."""
+    tokens: Sequence[int] = ()
+    """For a row of ids, with `~id` where one is not trained. Its messages are their text, for the checks to read."""
     columns: dict[str, str | None] | None = None
     """Further columns for its rows. All records of a source must have the same names here."""
     as_json: bytes | None = None

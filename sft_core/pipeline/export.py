@@ -3,11 +3,15 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from sft_core.config.recipe import Recipe, TrainOn
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
+from sft_core.data.rows import as_lists
 from sft_core.pipeline import accounts
 from sft_core.pipeline.as_text import KeptRecord, kept_as_text
 from sft_core.stages.base import RecordStage
@@ -41,6 +45,8 @@ class _AsOpenAi(RecordStage):
     def _fields(self, record: Record) -> dict[str, Any]:
         if record.kind == "text":
             return {"text": record.messages[0].content}
+        if record.kind == "tokens":
+            return as_lists(np.array(record.tokens, np.int32))
         *earlier, last = record.messages
         earlier = [message.as_context() for message in earlier] if self.train_on == "last-turn" else earlier
         optional = {"tools": record.tools, "chat_template_kwargs": record.template_kwargs}
@@ -76,6 +82,13 @@ def _with_context(record: KeptRecord) -> bytes:
 def _message(message: Message) -> dict[str, Any]:
     written = {"role": "developer" if message.is_developer else message.role, "content": message.content}
     fields: dict[str, Any] = written | (message.extra or {})
+    if message.spans:
+        ends = accumulate(len(piece) for piece, _ in message.spans)
+        fields["train_detail"] = [
+            {"begin_offset": end - len(piece), "end_offset": end - 1, "train": is_trained}
+            for (piece, is_trained), end in zip(message.spans, ends, strict=True)
+            if piece
+        ]
     if "tool_calls" in fields:
         fields["tool_calls"] = list(map(_call, fields["tool_calls"]))
     return fields | {"weight": 0} if message.role == "assistant" and not message.train else fields

@@ -87,6 +87,10 @@ class Run:
             step.ledger.losses.clear()
         return losses
 
+    @property
+    def records_read(self) -> int:
+        return self._steps[0].ledger.read
+
     def ledger(self) -> Ledger:
         """So far, of all stages."""
         total = Ledger()
@@ -96,7 +100,7 @@ class Run:
 
     def stage_table(self) -> list[TimedStage]:
         table = []
-        rows_in, earlier_seconds = self._steps[0].ledger.read, 0.0
+        rows_in, earlier_seconds = self.records_read, 0.0
         for step in self._steps:
             seconds = step.seconds - earlier_seconds
             table.append(

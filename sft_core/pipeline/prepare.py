@@ -11,6 +11,7 @@ from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Workload, encode_partitions
 from sft_core.pipeline.plan import Plan, make_plan, replanning
 from sft_core.pipeline.publish import Summary, draft_version, end_dry_run, publish
+from sft_core.pipeline.review import review
 from sft_core.pipeline.selection import select
 from sft_core.pipeline.spools import spooling, write_spool
 from sft_core.pipeline.stage_list import STAGES, StageList
@@ -69,7 +70,10 @@ def encode(inputs: Inputs) -> Plan:
             return workers.map_all(function, ready)
 
     with transforming(inputs, partial(run, transform_partitions)) as transformed:
-        plan = make_plan(transformed)
-        with workers.skipped_if(plan.is_small):
-            run(encode_partitions, plan.workloads)
+        pending: Inputs | None = transformed
+        while pending:
+            plan = make_plan(pending)
+            with workers.skipped_if(plan.is_small):
+                run(encode_partitions, plan.workloads)
+            pending = review(pending, plan)
     return plan

@@ -12,12 +12,16 @@ from sft_core.data.schema import rows_of
 from sft_core.pipeline.partition import Run
 from sft_core.pipeline.setup import SourceSetup, set_up
 from sft_core.pipeline.stage_list import STAGES
+from sft_core.pipeline.survey import survey
+from sft_core.stages.clean import Clean
+from sft_core.stages.encode.pretokenized import Decode
 from sft_core.stages.encode.tokenizer import load_engine
+from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.files.inputs import Piece
 from sft_core.store.storage import Store
 
 _MOST_RECORDS = 1000
-"""A preview gives up on a source after this many records without enough rows."""
+"""A preview judges a source by this many records, and gives up after as many without enough rows."""
 
 
 @dataclass
@@ -41,13 +45,23 @@ class Preview:
 def preview(recipe: Recipe, count: int) -> Preview:
     with tempfile.TemporaryDirectory() as folder:
         setup = set_up(recipe.model_copy(update={"decontaminate": []}), Store(folder), STAGES, fast_tokenizer=False)
-        prepared = [source.prepared([Piece(file, 0, file.size) for file in source.files]) for source in setup.sources]
-        sources = [_first_rows(source, count, setup.warnings) for source in prepared]
+        sources = [_preview_source(source, count, setup.warnings) for source in setup.sources]
         decoder = load_engine(setup.saved_tokenizer).decoder
     return Preview(sources, decoder, setup.tokenizer.template_ids)
 
 
+def _preview_source(source: SourceSetup, count: int, warnings: list[str]) -> SourcePreview:
+    """More records are judged than shown, unless each takes a call of the user's transform."""
+    if source.settings.transform is None:
+        source = survey(source, _MOST_RECORDS, (Ingest, Decode, Clean)).source
+        return _first_rows(source, count, warnings)
+    found = _first_rows(source, count, warnings)
+    revised = source.revised(found.ledger)
+    return found if revised is source else _preview_source(revised, count, warnings)
+
+
 def _first_rows(source: SourceSetup, count: int, warnings: list[str]) -> SourcePreview:
+    source = source.prepared([Piece(file, 0, file.size) for file in source.files])
     found = SourcePreview(source.name, source.settings.path, Ledger(warnings=source.warnings + warnings))
 
     def has_seen_enough(read: int) -> bool:

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from sft_core.config.recipe import Recipe, Source, complete_sources
+from sft_core.data.advice import AmbiguousError
 from sft_core.data.hashing import sha256
 from sft_core.data.ledger import Ledger
 from sft_core.pipeline import workers
@@ -40,6 +41,17 @@ class SourceSetup:
             for stage in self.stages:
                 ready.append(stage.prepared(batch for piece in pieces for batch in Run(ready, piece)))
         return replace(self, stages=ready)
+
+    def revised(self, totals: Ledger) -> "SourceSetup":
+        """Itself, unless the evidence makes a stage read it in another way. Later stages then have none yet."""
+        for number, stage in enumerate(self.stages):
+            try:
+                revised = stage.revised(totals)
+            except AmbiguousError as error:
+                raise AmbiguousError(f"{self.settings.path}: {error.problem}", error.advice) from None
+            if revised is not stage:
+                return replace(self, stages=[*self.stages[:number], revised, *self.stages[number + 1 :]])
+        return self
 
     def warnings_from(self, totals: Ledger, with_values: bool = True) -> list[str]:
         return totals.all_warnings(with_values) + [text for stage in self.stages for text in stage.warnings(totals)]

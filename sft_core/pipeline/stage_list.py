@@ -19,6 +19,7 @@ from sft_core.stages.clean import Clean
 from sft_core.stages.decontaminate import Decontaminate
 from sft_core.stages.dedup import Dedup
 from sft_core.stages.encode import Encode
+from sft_core.stages.encode.pretokenized import Decode
 from sft_core.stages.encode.tokenizer import SavedTokenizer
 from sft_core.stages.frames import FrameStage
 from sft_core.stages.ingest import Ingest
@@ -32,7 +33,7 @@ from sft_core.stages.weight import Weight
 
 StageList = Sequence[type[Stage]]
 STAGES: StageList = (
-    *(Ingest, Realign, Clean, Check, KeepWords, Chunk, Encode),
+    *(Ingest, Decode, Realign, Clean, Check, KeepWords, Chunk, Encode),
     *(Split, Leaks, Decontaminate, Weight, Dedup, NearDedup, Mix),
 )
 

@@ -32,7 +32,10 @@ def show_preview(preview: Preview, as_json: bool) -> None:
             problems.append(f"{source.path} gives no rows. {losses[0] if losses else 'It is empty: check the path.'}")
     if problems:
         raise SftError("\n".join(problems))
-    read = sum(source.ledger.read for source in preview.sources)
+
+
+def show_extent(preview: Preview) -> None:
+    err, read = terminal.make_console(stderr=True), sum(source.ledger.read for source in preview.sources)
     err.print()
     terminal.say(err, f"Only the first {read:,} records were checked. --rows shows more, and `sft prepare` checks all.")
 

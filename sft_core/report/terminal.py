@@ -96,7 +96,7 @@ def _show_source(console: Console, name: str, source: SourceCounts) -> None:
     say(console, f"{name}: {schemas}", "Read ", "bold")
     show_unused(console, source.unused_fields)
     for text, count in source.stripped.items():
-        say(console, f"{text}, {count:,} time(s)", "  stripped: ", "dim")
+        say(console, f"{text if text == text.strip() else repr(text)}, {count:,} time(s)", "  stripped: ", "dim")
     if mix := source.mix:
         say(console, f"asked {mix.asked:.1%}, got {mix.actual:.1%}, repeats {mix.repeats:.2f}", "  mix: ", "dim")
     for check, found in source.checks.items():

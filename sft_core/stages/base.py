@@ -39,6 +39,14 @@ class RecordStage(Stage):
         """
         return self
 
+    def revised(self, totals: Ledger) -> Self:
+        """Called after the work, with the sum of a source's partitions, to judge its evidence as a whole.
+
+        It raises AmbiguousError where the source may have been misread. Where the evidence settles how to read it, the
+        result has that in a field, and the source is read again.
+        """
+        return self
+
     def warnings(self, totals: Ledger) -> Iterable[str]:
         """Those that only the sum of a source's partitions can show, such as a count."""
         return ()

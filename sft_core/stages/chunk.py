@@ -6,7 +6,6 @@ guess and of its neighbours settles it. Every step looks at one chunk's worth of
 
 import bisect
 import dataclasses
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Self
@@ -23,7 +22,6 @@ from sft_core.errors import RecordError, SftError
 from sft_core.stages.encode import EncoderStage
 
 DEFAULT_PROMPT = "Translate this from {src_lang} to {trg_lang}:\n### {SRC_LANG}: {src} \n### {TRG_LANG}: "
-_JAPANESE = re.compile("[\u3040-\u30ff\uff66-\uff9f]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +74,6 @@ class Chunk(EncoderStage):
 
     def _cut(self, record: Record, ledger: Ledger) -> list[Record]:
         """A document's chunks. What is in none of them goes to the ledger."""
-        if record.languages is None:
-            self._check_language(record.messages[0].content, ledger)
         try:
             directions = [record, self._reverse(record)] if self.both_directions else [record]
             chunks = [
@@ -139,12 +135,6 @@ class Chunk(EncoderStage):
         system = [] if self.system is None else [Message("system", self.system)]
         prompt = self._prompt.fill(self._languages(record) | {"src": src})
         return [*system, Message("user", prompt), Message("assistant", trg, True)]
-
-    def _check_language(self, src: str, ledger: Ledger) -> None:
-        """Japanese of any length has kana, though a title may be all kanji."""
-        unset = self.prompt is None and self.src_lang is None
-        if unset and not _JAPANESE.search(src) and (len(src) > 200 or not re.search("[\u4e00-\u9fff]", src)):
-            ledger.warn("the prompt says Japanese, but some text is not. Set --src-lang and --trg-lang.")
 
 
 def _last_fit(length: Callable[[int], int], sums: Int64, start: int, limit: int) -> int:

@@ -61,6 +61,7 @@ def test_inspect_lists_versions_and_shows_a_row_by_origin(build, tmp_path):
     assert "missing" in sft("verify", new.url, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_report_runs_nothing_loads_nothing_and_fits_a_phone(hostile, tmp_path):
     from playwright.sync_api import sync_playwright

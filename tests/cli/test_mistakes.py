@@ -26,6 +26,7 @@ def prepare(*arguments, source="good.jsonl"):
     return "prepare", source, "--out", "out", "--tokenizer", tokenizer_path("smol"), "--direct", *arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -56,6 +57,7 @@ def test_no_chat_template_lists_the_choices(fails):
     )
 
 
+@pytest.mark.slow
 def test_a_wrong_bucket_or_endpoint_is_named(fails, bucket, monkeypatch):
     assert "Create it" in fails(*prepare("--out", "s3://no-such-bucket/data"))
     assert "no-such-bucket" in fails(*prepare(source="s3://no-such-bucket/a.jsonl"))

@@ -27,6 +27,7 @@ def run(command, store, *more, status=0):
     return sft(*(str(word).format(store.root) for word in COMMANDS[command][0]), *more, status=status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "name"), FILES)
 def test_a_users_file_stays_unless_forced(command, name):
     (store := Store("o")).write(name, b"<!doctype html>\nmine")
@@ -37,6 +38,7 @@ def test_a_users_file_stays_unless_forced(command, name):
     assert not store.read(name).endswith(b"mine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("place", ["local", "s3"])
 def test_a_command_replaces_its_own_files(command, place, request):

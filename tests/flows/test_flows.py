@@ -20,6 +20,8 @@ from sft_core.store.storage import Store
 from tests.servers import BIN, SECRET, free_port, running, wait_for
 from tests.support import ROOT, SFT, chat, chats, sft, shared, stored_rows, tokenizer_path, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 REAL = [
     "conversation_mtbench101_en.jsonl.gz",
     "messages_gsm8k_en.jsonl.gz",
@@ -90,7 +92,7 @@ def test_the_temporary_server_needs_no_set_up_and_records_the_whole_run(build, t
     assert (summary["version"], summary["partitions"]) == (expected.version, {"encoded": 1, "reused": 0})
     with contextlib.closing(sqlite3.connect(tmp_path / "prefect.db")) as database:
         runs = database.execute("select name, state_type from task_run").fetchall()
-    steps = {"check", "plan", "encode", "keys", "draft", "shard", "publish"}
+    steps = {"check", "inputs", "plan", "encode", "review", "keys", "draft", "shard", "publish"}
     steps |= {stage.name for stage in STAGES if issubclass(stage, FrameStage)}
     assert {(name.rpartition("-")[0], state) for name, state in runs} == {(step, "COMPLETED") for step in steps}
 
@@ -194,6 +196,9 @@ def test_one_recipe_shapes_the_real_files_and_gives_one_version_however_it_runs(
     recipe = {"tokens": 600_000, "keep": ["id", "category"], "reject_on": ["refusal"]}
     recipe |= {"near_dedup": 0.8, "decontaminate": [str(shared("gold/gsm8k_test.jsonl"))]}
     recipe["sources"] = [{"path": str(shared(f"data/{name}"))} | settings for name, settings in sources.items()]
+    longest = max(json.loads(shared("data/alpaca_en.json").read_bytes()), key=lambda record: len(record["output"]))
+    copy = longest | {"output": longest["output"] + " Enjoy!"}
+    recipe["sources"].append({"path": write_jsonl(tmp_path / "copy.jsonl", [copy]), "split": "train"})
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     options = "--recipe", tmp_path / "recipe.yaml", "--out"
     first = prepare(*options, tmp_path / "one", "--direct", "--workers", 1)

@@ -17,6 +17,8 @@ from sft_core.tasks import events, reporting
 from tests.servers import Proxy, wait_for
 from tests.support import BYTES, chats, messages_of, sft, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def relay(api):

@@ -61,6 +61,7 @@ def test_an_epoch_holds_every_row_once(of_size, rows, batching, size, world, see
     assert_every_row_once(of_size(rows), batching, size, world, seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "batching"), [(1, "padding"), (15, "bucketing"), (15, "packing")])
 def test_workers_bring_the_last_step_too(of_size, rows, batching):
     assert_every_row_once(of_size(rows), batching, 2, 2, num_workers=2)

@@ -49,6 +49,7 @@ def global_batches(url, world, batching, state=None, steps=None, **options):
     return [[each for share in step for each in share if is_trained(each)] for step in zip(*ranks, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", BATCHINGS)
 def test_global_batches_are_the_same_at_any_world_size_and_worker_count(built, batching):
     expected = global_batches(built.url, 1, batching)
@@ -58,6 +59,7 @@ def test_global_batches_are_the_same_at_any_world_size_and_worker_count(built, b
             assert global_batches(built.url, world, batching, num_workers=workers) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", BATCHINGS)
 def test_a_state_from_any_step_resumes_at_another_world_size(built, batching, monkeypatch):
     monkeypatch.setattr("sft_core.loader.order.WINDOW_BLOCKS", 2)
@@ -143,12 +145,14 @@ def test_packed_logits_equal_unpacked_ones(built, model, side):
         torch.testing.assert_close(logits, network(ids[None]).logits[0], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_packing_fills_99_percent_of_positions(build, tmp_path):
     summary = build(sources=[chat_corpus(tmp_path, 50)], read=False)
     batches = len(open_dataset(summary.url).loader("train", 1, "packing"))
     assert summary.splits["train"].tokens / (batches * 2048) >= 0.99
 
 
+@pytest.mark.slow
 def test_the_samsum_contract_holds(build, tmp_path):
     made_up = [{"dialogue": f"A: Is it {n}?\nB: Yes.", "summary": f"It is {n}."} for n in range(14_732)]
     train = {"path": write_jsonl(tmp_path / "train.jsonl", made_up), "split": "train"}
@@ -175,6 +179,7 @@ def on_s3(built, bucket, proxy):
     return bucket
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_stream_from_s3_and_share_one_download(built, on_s3, proxy, context):
     batches = global_batches(on_s3, 1, "padding", num_workers=2, multiprocessing_context=context)

@@ -12,6 +12,7 @@ from sft_core.pipeline.preview import preview
 from tests.support import ROOT, chat, chats, read_jsonl, sft, tokenizer_path, write_jsonl
 
 
+@pytest.mark.slow
 def test_sft_chunk_writes_a_seeded_shuffle_and_lists_losses(tmp_path):
     documents = [{"src": f"あ{n}\n" + "長" * 99 + "\nい", "trg": f"a{n}\nlong\nb"} for n in range(20)]
     source = write_jsonl(tmp_path / "v1.2.jsonl", documents)

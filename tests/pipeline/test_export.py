@@ -20,6 +20,7 @@ RECORDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_on", ["all-turns", "last-turn"])
 def test_preparing_an_export_again_gives_the_same_rows_on_the_same_sides(build, tmp_path, train_on):
     shared = {"tokenizer": tokenizer_path("smol"), "template": trl_template("qwen3"), "max_length": 400, "dedup": False}
@@ -33,6 +34,7 @@ def test_preparing_an_export_again_gives_the_same_rows_on_the_same_sides(build, 
         assert rows[0] == rows[1] != []
 
 
+@pytest.mark.slow
 def test_an_export_is_in_openais_form_with_its_kept_columns_and_its_ledger(tmp_path):
     source = write_jsonl(
         tmp_path / "a.jsonl", [CHATS["one call"] | {"id": 7}, CHATS["an untrained answer"], {"text": " "}]

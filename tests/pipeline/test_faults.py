@@ -30,18 +30,22 @@ def killer(s3_endpoint):
         yield Killer(proxy, url)
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_a_whole_dataset_and_a_rerun_the_clean_one(killer, bucket, tmp_path):
     assert len(set(kill_upkeep(killer, bucket, tmp_path, 4))) > 2
 
 
+@pytest.mark.slow
 def test_a_paused_build_leaves_the_newest_version_whole(killer, bucket, tmp_path):
     assert len(set(pause_builds(killer, bucket, tmp_path, 4))) == 2
 
 
+@pytest.mark.slow
 def test_killed_training_ends_with_the_weights_of_an_unbroken_run(killer, bucket, tmp_path):
     assert any(step > 0 for step in kill_training(killer, bucket, tmp_path, 10))
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_killed_build_and_its_work_is_reused(tmp_path):
     (tmp_path / "slow.py").write_text(
         "import os, time\ndef fix(record):\n    open('calls', 'a').write('.')\n"
@@ -69,6 +73,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_prepare_and_an_epoch_survive_one_failed_request_in_ten(build, bucket, proxy, tmp_path, monkeypatch):
     monkeypatch.setattr("sft_core.store.shards.block_tokens", lambda _: 2000)
     for number in range(8):
@@ -87,6 +92,7 @@ def test_prepare_and_an_epoch_survive_one_failed_request_in_ten(build, bucket, p
     assert proxy.faults
 
 
+@pytest.mark.slow
 def test_after_an_outage_the_last_version_is_whole_and_finished_work_is_kept(
     build, bucket, proxy, tmp_path, monkeypatch
 ):
@@ -109,6 +115,7 @@ def test_after_an_outage_the_last_version_is_whole_and_finished_work_is_kept(
     assert build(**settings).summary.partitions.reused == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "s3"])
 def test_racing_builds_leave_only_whole_versions(tmp_path, request, place):
     out = str(tmp_path / "out") if place == "local" else request.getfixturevalue("bucket")
@@ -135,6 +142,7 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_no_scraps(build, tmp_path, m
     assert not [*tmp_path.glob("shards/*"), *tmp_path.glob("latest.json")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "s3"])
 def test_gc_removes_only_what_no_kept_version_needs(build, tmp_path, request, place):
     store = Store(tmp_path / "out" if place == "local" else request.getfixturevalue("bucket"))

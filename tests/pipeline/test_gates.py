@@ -96,6 +96,7 @@ def test_a_gate_publishes_nothing_until_it_is_forced(night, gates, files, messag
 numbers = st.lists(st.integers(0, 30), min_size=1, max_size=25)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(old=numbers, new=numbers, seed=st.integers(0, 1), cached=st.booleans())
 def test_a_diff_counts_what_a_comparison_of_all_rows_does(build, tmp_path, old, new, seed, cached):
@@ -139,6 +140,7 @@ def test_the_commands_take_tags_and_the_starts_of_versions(night):
         open_dataset(url, "nope")
 
 
+@pytest.mark.slow
 def test_gc_spares_a_tagged_version(anywhere):
     first, *_, last = (anywhere(a=chats(count)).version for count in (3, 4, 5))
     versions.tag(anywhere.store, first, "v1")
@@ -148,6 +150,7 @@ def test_gc_spares_a_tagged_version(anywhere):
     assert (collect_garbage(anywhere.store, 1).kept, list_tags(anywhere.store)) == ([last], {})
 
 
+@pytest.mark.slow
 def test_a_rollback_holds_until_the_input_changes_or_it_is_forced(anywhere):
     good, bad = anywhere(a=chats(9)).version, anywhere(a=chats(8)).version
     versions.roll_back(anywhere.store, good)
@@ -175,12 +178,14 @@ def test_a_rollback_during_a_build_is_not_undone_by_it(anywhere, monkeypatch):
     assert read_latest(anywhere.store).version == good
 
 
+@pytest.mark.slow
 def test_updates_that_race_lose_none(anywhere):
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(lambda n: anywhere.store.update("list", lambda old: (old or b"") + bytes([n])), range(30)))
     assert sorted(anywhere.store.read("list")) == list(range(30))
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_build_as_ctrl_c_does(tmp_path):
     (tmp_path / "slow.py").write_text("import time\ndef fix(record): open('begun', 'w'); time.sleep(600)")
     arguments = [write_jsonl(tmp_path / "a", chats(3)), "--tokenizer", BYTES, "--template", "plain", "--direct"]

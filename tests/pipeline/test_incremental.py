@@ -89,6 +89,7 @@ def test_an_input_that_changes_during_a_run_is_noticed(build, raw, tmp_path, mon
     assert not list_versions(Store(raw["out"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "parquet"])
 def test_rows_and_origins_do_not_depend_on_where_partitions_and_shards_are_cut(build, tmp_path, monkeypatch, kind):
     path, records = tmp_path / "data", [*chats(30), chat("long " * 300, "a"), *chats(30, 25)]
@@ -115,6 +116,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "s3"])
 def test_verify_finds_damage_and_the_next_build_repairs_it(build, raw, request, place):
     if place == "s3":

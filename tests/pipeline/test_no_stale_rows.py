@@ -66,6 +66,7 @@ def arrange(world):
     return {"sources": ["?.jsonl"], "transform": "tools.py:fix", "force": True} | world["settings"]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(before=worlds, other=worlds, changed=st.sets(st.sampled_from(list(WORLD)), min_size=1))
 def test_any_change_between_two_builds_gives_the_version_of_a_clean_one(here, before, other, changed):
@@ -82,6 +83,7 @@ def test_any_change_between_two_builds_gives_the_version_of_a_clean_one(here, be
         assert ("transform_error" in warm.records.rejected) == (after["outage"] == "yes")
 
 
+@pytest.mark.slow
 def test_a_module_that_changes_between_two_calls_of_prepare_reaches_the_workers(here):
     world = {name: values[0] for name, values in WORLD.items()}
     options = {"sources": ["a.jsonl"], "out": "out", "tokenizer": BYTES, "template": "plain", "workers": 1}

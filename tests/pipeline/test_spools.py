@@ -40,6 +40,7 @@ def write_as(form, folder, rows):
 texts = st.text('ab ,"\n語', min_size=1, max_size=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["jsonl.gz", "jsonl", "json", "csv"])
 @settings(max_examples=8)
 @given(rows=st.lists(st.tuples(texts, texts), min_size=10, max_size=30), size=st.integers(25, 50))

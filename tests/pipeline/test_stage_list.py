@@ -183,6 +183,7 @@ WITHOUT_EFFECT_ON_ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "field"),
     [(model, field) for model in (Recipe, Source) for field in model.model_fields],

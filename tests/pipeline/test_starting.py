@@ -21,6 +21,7 @@ def request_for(tokenizer, **options):
     return Request.of(Recipe(sources=["a"], out="o", tokenizer=tokenizer, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokenizer", "options"),
     [
@@ -50,6 +51,7 @@ def test_a_changed_file_or_setting_or_a_damaged_entry_is_resolved_again(tmp_path
     assert [count(), count(trust_remote_code=True), count(trust_remote_code=True)] == [5, 6, 7]
 
 
+@pytest.mark.slow
 def test_a_second_small_build_imports_no_transformers_and_starts_no_worker(tmp_path):
     code = (
         "import sys, sft_core as s; from sft_core.pipeline import workers; workers._start = sys.argv[3] == 'first' and "

@@ -138,6 +138,7 @@ def meanwhile(monkeypatch):
     return arrange
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("change", ["a new file", "the recipe"])
 def test_a_slow_build_leaves_a_newer_one_the_latest_and_says_so(anywhere, meanwhile, change, force):
@@ -163,6 +164,7 @@ def test_a_clock_that_once_ran_ahead_holds_up_no_later_build(night, monkeypatch)
     assert night(chats(11)).published
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "moment", [(prepare, "make_plan"), (prepare, "select"), (prepare, "publish"), (versions, "_change_latest")], ids=str
 )
@@ -180,6 +182,7 @@ def test_a_build_that_is_paused_past_its_lease_publishes_a_whole_version(anywher
     assert (summary.published, verify(anywhere.store, read_manifest(anywhere.store))) == (True, {})
 
 
+@pytest.mark.slow
 def test_gc_between_a_builds_last_look_and_its_write_makes_it_look_again(night, bucket, meanwhile):
     night.store = Store(bucket)
     night(chats(10))

@@ -50,6 +50,7 @@ def chunk(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kyoto", "ami", "ntrex"])
 def test_real_documents_with_lines_deleted_or_merged_are_repaired(name):
     draw = random.Random(7)
@@ -60,6 +61,7 @@ def test_real_documents_with_lines_deleted_or_merged_are_repaired(name):
     assert sum(kept) >= 0.92 * sum(len(true) for _, true in cases)
 
 
+@pytest.mark.slow
 def test_real_documents_stay_whole_and_shifted_and_unrelated_ones_are_caught():
     documents, draw = real_documents("ntrex"), random.Random(7)
     model = learn(sample_of(documents))
@@ -73,6 +75,7 @@ def test_real_documents_stay_whole_and_shifted_and_unrelated_ones_are_caught():
     assert sum(aligned_or_none(pair, model) is None for pair in unrelated(documents)) >= 0.95 * (len(documents) - 1)
 
 
+@pytest.mark.slow
 def test_a_source_does_not_learn_its_own_mistakes():
     documents, draw = real_documents("ntrex"), random.Random(7)
     all_shifted, all_unrelated = [shifted(d, draw) for d in documents if len(d[0]) > 5], unrelated(documents)
@@ -119,6 +122,7 @@ def test_the_cells_that_are_scored_grow_in_step_with_the_document(monkeypatch):
     assert work[1] < 4.6 * work[0]
 
 
+@pytest.mark.slow
 def test_kept_and_listed_lines_add_up_and_split_lines_are_joined(chunk):
     documents = made_up(8, 40)
     (src, trg), words = documents[0], documents[0][1][20].split()
@@ -130,6 +134,7 @@ def test_kept_and_listed_lines_add_up_and_split_lines_are_joined(chunk):
     assert "realign: true" in chunk([broken, *documents[1:]])[1][0]["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [10, 200])
 def test_a_chunk_never_joins_lines_across_a_long_gap(chunk, gap):
     ((src, trg),) = made_up(1, 600)
@@ -138,6 +143,7 @@ def test_a_chunk_never_joins_lines_across_a_long_gap(chunk, gap):
     assert len(losses) == gap
 
 
+@pytest.mark.slow
 def test_two_text_files_are_realigned_and_cut_into_documents(build, chunk, tmp_path):
     documents = made_up(6, 30)
     src, trg = ([line for document in documents for line in [*document[side], ""]] for side in (0, 1))
@@ -218,8 +224,8 @@ def test_the_preview_and_the_report_show_a_repair_side_by_side(build, tmp_path):
         tmp_path / "a.jsonl", map(as_record, [(src[:3] + src[4:], [*trg[:7], " ".join(trg[7:9]), *trg[9:]]), *others])
     )
     options = "--tokenizer", tokenizer_path("smol"), "--realign", "--both-directions", "--chunk-lines", 2
-    shown = sft("preview", source, *options).stdout
-    sft("inspect", build(sources=[source], realign=True).url, "--report", tmp_path / "report.html")
+    shown = sft("preview", source, *options, "--src-lang", "Elvish").stdout
+    sft("inspect", build(sources=[source], realign=True, src_lang="Elvish").url, "--report", tmp_path / "report.html")
     for text in (shown, (tmp_path / "report.html").read_text()):
         assert f"4: {trg[3][:12]}" in text.partition("dropped")[2]
         assert f"7: {src[7][:12]}" in text.partition("joined")[2]

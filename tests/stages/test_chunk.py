@@ -72,6 +72,7 @@ def test_every_line_of_any_document_is_in_one_full_chunk_or_in_the_ledger(pairs,
     assert_exact_cover([("あ", "a"), *pairs], limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [2048, 128])
 def test_no_line_of_the_real_files_is_lost(limit):
     documents = [record for name in REAL for record in read_jsonl(shared(name))]
@@ -124,7 +125,7 @@ def test_stripping_keeps_the_alignment_and_unequal_documents_are_rejected_whole(
 
 def test_languages_prompt_and_margin_are_settings(build):
     records = [{"src": "Guten Tag\n" * 30 + "Ende", "trg": "Good day\n" * 30 + "End"}]
-    assert "--src-lang" in build(records).summary.warnings[0]
+    assert "--src-lang" in build([{"src": "Ja", "trg": "Yes"}]).summary.warnings[0]
     german = build(records, src_lang="German", max_length=128, chunk_margin=20)
     assert "from German to English:\n### GERMAN: Guten" in german.texts[0]
     assert not german.summary.warnings

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sft_core.stages.clean import strip_all
+from sft_core.stages.clean.stripping import strip_all
 from tests.support import chat, write_jsonl
 
 
@@ -42,11 +42,19 @@ def test_the_first_duplicate_wins_across_sources_and_schemas(build, tmp_path):
     assert len(build(sources=[first, second], dedup=False).rows) == 3
 
 
-def test_stripping_is_counted_and_a_tag_that_it_leaves_open_gets_a_warning(build):
-    summary = build([chat("Strike it.", "<s>$9</s> $7"), chat("q", "a</s></s>")]).summary
-    assert [source.stripped for source in summary.sources.values()] == [{"</s>": 3}]
-    assert "strip: []" in summary.warnings[0]
-    assert build([chat("q", "a</s>")]).summary.warnings == []
+@pytest.mark.parametrize(
+    ("answer", "cleaned", "count"),
+    [
+        ("Was <s>$9</s>, now $7.</s>", "Was <s>$9</s>, now $7.", 1),
+        ("<s>$9</s> $7", "<s>$9</s> $7", 0),
+        ("Not <s>this</s>", "Not <s>this</s>", 0),
+        ("a</s></s>", "a", 2),
+    ],
+)
+def test_stripping_is_counted_and_spares_a_tag_that_is_markup(build, answer, cleaned, count):
+    built = build([chat("q", answer)])
+    (source,) = built.summary.sources.values()
+    assert (built.trained, source.stripped.get("</s>", 0)) == ([[f"{cleaned}<|im_end|>"]], count)
 
 
 def test_an_end_marker_in_an_answer_gets_a_warning_that_names_strip(build):
@@ -58,7 +66,6 @@ def test_an_end_marker_in_an_answer_gets_a_warning_that_names_strip(build):
 @pytest.mark.parametrize("edges", [("<s>", "</s>"), ("", "")])
 def test_pretemplated_text_has_real_control_tokens_and_one_bos(build, edges):
     records = [{"text": "[INST] Hi [/INST] Yes.</s>[INST] More? [/INST] No.".join(edges)}]
-    assert "pretemplated: true" in "".join(build(records, "sentencepiece").summary.warnings)
     built = build(records, "sentencepiece", pretemplated=True)
     assert built.rows[0]["input_ids"] == built.tokenizer.encode(
         "[INST] Hi [/INST] Yes.</s>[INST] More? [/INST] No.</s>"

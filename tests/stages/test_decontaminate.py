@@ -44,6 +44,7 @@ def test_the_rule_is_that_of_plain_python(items, records):
     assert sorted(zip(ids.tolist(), found.tolist(), strict=True)) == expected
 
 
+@pytest.mark.slow
 def test_changed_copies_of_gsm8ks_test_questions_are_flagged(build):
     benchmark, draw = shared("gold/gsm8k_test.jsonl"), random.Random(0)
     changes = [
@@ -59,6 +60,7 @@ def test_changed_copies_of_gsm8ks_test_questions_are_flagged(build):
         assert summary.records.rejected["contaminated"] >= 0.95 * len(questions)
 
 
+@pytest.mark.slow
 def test_of_the_real_files_only_five_gsm8k_training_problems_are_flagged(build):
     sources = sorted(path for path in shared("data").iterdir() if path.suffix != ".md")
     built = build(sources=sources, decontaminate=[shared("gold/gsm8k_test.jsonl")], template="chatml", read=False)
@@ -133,6 +135,7 @@ def test_a_question_that_a_benchmark_has_twice_in_two_forms_is_still_found(build
     assert built.losses == [(1, "contaminated")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "settings"),
     [

@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +26,7 @@ def are_twins(first, second, near):
     return has_same_questions or longer[: len(shorter)] == shorter or is_near
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     files=files,

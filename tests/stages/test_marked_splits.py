@@ -94,6 +94,7 @@ def test_a_test_file_is_trained_alone_elsewhere_or_by_its_sources_word(sides, tm
     assert set(sides("train.jsonl", "other/test.jsonl", {"path": "test.jsonl", "split": "train"}).values()) == {"train"}
 
 
+@pytest.mark.slow
 def test_an_export_keeps_its_sides_when_it_is_prepared(sides, tmp_path):
     before = Counter(sides(write_jsonl("a", chats(40)), val_fraction=0.3).values())
     export(Recipe(sources=["a"], out="e", tokenizer=BYTES, template="chatml", val_fraction=0.3))
@@ -137,6 +138,7 @@ def test_a_group_that_grows_too_large_gives_its_place_to_no_training_row(sides):
     assert set(sides("a", val_fraction=0.9, max_val=1).values()) == {"train"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"both_directions": True}, {"columns": {"group": "book"}}])
 def test_the_chunks_of_a_document_stay_on_one_side_with_no_setting(sides, tmp_path, options):
     documents = [

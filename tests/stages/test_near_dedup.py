@@ -29,6 +29,7 @@ def test_words_are_cut_and_hashed_as_plain_python_cuts_them(texts):
     assert len(pairs) == len({word for word, _ in pairs}) == len({value for _, value in pairs})
 
 
+@pytest.mark.slow
 def test_on_real_chats_with_planted_copies_it_agrees_with_brute_force(build):
     draw = random.Random(0)
     records = real_chats("alpaca_[ehs]*", "conversation_*", "sharegpt_*", "preference_*")
@@ -49,6 +50,7 @@ def test_on_real_chats_with_planted_copies_it_agrees_with_brute_force(build):
         assert 0.8 <= float(said) <= similarity + 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.5, 0.7, 0.95])
 def test_any_threshold_agrees_with_brute_force_in_any_script(build, threshold):
     draw = random.Random(1)
@@ -186,6 +188,7 @@ DIFFERENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DIFFERENT)
 def test_records_that_teach_different_things_stay_and_their_copies_go(build, kind):
     records = [DIFFERENT[kind](n) for n in range(40)]

@@ -36,6 +36,7 @@ texts = st.builds(lambda text, spell: spell(text), st.sampled_from(["où est-ce"
 records = st.lists(st.tuples(texts, texts), min_size=1, max_size=3).map(lambda turns: chat(*sum(turns, ())))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     first=st.lists(records, min_size=4, max_size=14),
@@ -124,6 +125,7 @@ def test_a_pinned_source_scores_no_trained_answer_either(build, tmp_path):
     assert built.losses == [(3, "duplicate")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["chatml", "vanilla"])
 def test_an_export_has_the_same_answers_as_context(build, tmp_path, template):
     options = {"template": template, "sources": [write_jsonl(tmp_path / "a", greeted(20))], "val_fraction": 0.5}

@@ -44,6 +44,7 @@ def outcome(read):
         return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_damage_to_a_dataset_is_never_read_and_a_build_repairs_it(build, tmp_path, kind):
     def prepare(count, **options):

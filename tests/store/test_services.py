@@ -100,6 +100,7 @@ def test_a_failed_fetch_of_a_containers_credentials_is_retried(bucket, monkeypat
         assert Store(bucket).read("a") == b"data"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("refused", "answer", "remedy"),
     [
@@ -197,6 +198,7 @@ def test_a_writer_that_is_overtaken_again_and_again_still_writes(bucket, pauses)
     assert (store.read("a"), pauses) == (b"0 and mine", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [s3_error(412, "PreconditionFailed"), s3_error(409, "ConditionalRequestConflict")])
 @pytest.mark.parametrize("before", [None, b"old"])
 def test_a_store_that_refuses_every_condition_stops_after_a_few_tries(bucket, proxy, pauses, answer, before):
@@ -209,6 +211,7 @@ def test_a_store_that_refuses_every_condition_stops_after_a_few_tries(bucket, pr
     assert (Store(bucket).read_if_present("a"), len(pauses)) == (before, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "config", "has_checksums"),
     [
@@ -247,6 +250,7 @@ KMS_KEY = "arn:aws:kms:us-east-1:111122223333:key/1234abcd"
 DENIED = f"User: arn:aws:sts::111122223333:assumed-role/{'long-name-' * 30} is not authorized to perform:"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("methods", "code", "message", "remedy"),
     [

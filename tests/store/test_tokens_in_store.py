@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from sft_core.data.records import Record
 from sft_core.data.rows import Rows
 from sft_core.data.schema import row_table, with_origin
+from sft_core.data.targets import Targets
 from sft_core.store.cache import BlobWriter, StaleCacheError, read_tokens
 from sft_core.store.shards import serialize
 from sft_core.store.storage import Store
@@ -44,11 +45,13 @@ def test_cached_tokens_that_are_cut_or_altered_anywhere_are_never_wrong(tmp_path
     assert refused > 1.9 * len(data)
 
 
+@pytest.mark.slow
 @given(rows=st.lists(tokens, min_size=1, max_size=8), cuts=st.lists(st.integers(0, 8)), block=st.integers(1, 99))
 def test_a_shard_holds_its_rows_however_they_arrive(rows, cuts, block):
     flat = np.concatenate(rows).astype(np.int32)
     lengths = np.array([len(row) for row in rows], np.int32)
-    whole = with_origin(row_table(Rows.of(flat, lengths), [Record("text", [], digest=bytes(32))] * len(rows)), "a", 0)
+    records, no_targets = [Record("text", [], digest=bytes(32))] * len(rows), [[]] * len(rows)
+    whole = with_origin(row_table(Rows.of(flat, lengths), records, Targets(no_targets, no_targets)), "a", 0)
     tables = [whole[start:end] for start, end in pairwise([0, *sorted(cuts), 8])]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sft_core.store.shards.block_tokens", lambda _: block)

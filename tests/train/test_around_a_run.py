@@ -45,6 +45,7 @@ def loss_of(model, rows):
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
+@pytest.mark.slow
 def test_eval_and_training_score_each_source_as_transformers_does(mixed, tune, family):
     out = tune(url=mixed.url, max_steps=40).out
     before, after = (Evaluator(mixed.url, None, PretrainedModel(m), "fp32", 4)(100) for m in (family("llama"), out))
@@ -66,6 +67,7 @@ def test_eval_and_training_score_each_source_as_transformers_does(mixed, tune, f
     assert after.sources["sums"].chrf == pytest.approx(sacrebleu.corpus_chrf(answers, [references]).score)
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_recipe_and_print_json(small, family, tmp_path):
     base = shutil.copytree(family("llama"), tmp_path / "base")
     result = json.loads(sft("eval", small.url, "--model", base, "--generations", 2, "--out", tmp_path, "--json").stdout)
@@ -117,6 +119,7 @@ def test_an_epoch_trains_every_token_once_as_the_dry_run_says(small, settings, t
     assert sum(counts) == expected.trained_tokens == stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gemma3", "falcon_h1", "qwen3_5", "bamba"])
 def test_a_trainer_on_packed_rows_gets_their_loss_alone_or_stops(small, family, tmp_path, name):
     dataset, model = open_dataset(small.url), load_as_saved(family(name))
@@ -132,6 +135,7 @@ def test_a_trainer_on_packed_rows_gets_their_loss_alone_or_stops(small, family, 
         assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_trackers_get_the_curve_also_across_a_resume(tune, tmp_path, monkeypatch):
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -164,6 +168,7 @@ def test_a_tracker_that_fails_or_hangs_does_not_stop_training(tune, monkeypatch)
     assert sorted(line.split()[1] for line in messages if "Training goes on" in line) == ["tensorboard", "wandb"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["plain", "trainer", "trl"])
 def test_other_trainers_resume_on_the_exact_next_batch(small, family, tmp_path, way):
     import trl

@@ -29,6 +29,7 @@ def network_of(url, settings):
     return plan, network, " ".join(network.choose_shortcuts())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_loss_and_gradients_are_the_models_own(name, family, small, settings, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_TOKENS", 37)
@@ -44,6 +45,7 @@ def test_the_loss_and_gradients_are_the_models_own(name, family, small, settings
     torch.testing.assert_close({key: p.grad for key, p in network.trained.items()}, gradients, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_lora_trains_and_the_merged_model_is_the_base_with_its_adapter(name, family, small, tune):
     with messages_of() as messages:
@@ -63,6 +65,7 @@ def test_lora_trains_and_the_merged_model_is_the_base_with_its_adapter(name, fam
     torch.testing.assert_close(with_adapter(input_ids=ids).logits, merged(input_ids=ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["padding", "packing"])
 @pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention", "flash_attention_2"])
 def test_rows_are_kept_apart_under_each_attention(attention, batching, family, small, tune):
@@ -85,12 +88,14 @@ def test_a_padded_batch_costs_only_its_real_tokens(small, settings):
     assert sum(seen) == batch["attention_mask"].sum() < 0.7 * batch["attention_mask"].numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [{}, {"lora_rank": 2}, {"gradient_checkpointing": True}])
 def test_bf16_follows_fp32(tune, values):
     exact, rough = tune("a", **values), tune("b", precision="bf16", **values)
     assert curve(exact.out) != curve(rough.out) == pytest.approx(curve(exact.out), rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_4_bit_run_lowers_the_loss_resumes_and_saves_an_adapter_that_loads(tune, small, tmp_path):
     base = save_family("llama", tmp_path / "base", hidden_size=64, intermediate_size=128, head_dim=32)
     values = {"model": base, "lora_rank": 4, "load_in_4bit": True, "precision": "auto"}

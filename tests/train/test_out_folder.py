@@ -159,11 +159,13 @@ def assert_replaced_only_when_whole(tune, out, monkeypatch, limits):
 ONE_FILE, SEVERAL = 10**9, 70_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [(ONE_FILE, ONE_FILE), (SEVERAL, SEVERAL), (ONE_FILE, SEVERAL), (SEVERAL, ONE_FILE)])
 def test_new_weights_are_whole_before_the_old_ones_go(tune, tmp_path, monkeypatch, limits):
     assert_replaced_only_when_whole(tune, tmp_path / "out", monkeypatch, limits)
 
 
+@pytest.mark.slow
 def test_new_weights_on_s3_are_whole_before_the_old_ones_go(tune, bucket, monkeypatch):
     assert_replaced_only_when_whole(tune, f"{bucket}/out", monkeypatch, (SEVERAL, SEVERAL))
 

@@ -11,7 +11,7 @@ from tests.support import BYTES, chats, curve
 from tests.train.families import load_as_saved
 from tests.train.on_ranks import PROCESSES, run_on_ranks
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 NAMES = ("llama", "qwen3", "gemma2", "gemma3", "granite", "mistral3", "qwen3_moe")
 METHODS = {"full": {}, "lora": {"lora_rank": 2}}
 

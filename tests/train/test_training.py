@@ -35,6 +35,7 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_a_model_that_loads_with_its_template_metrics_and_source(run, data, model):
     result = run(max_steps=20, checkpoint_every=5, eval_every=10, warmup_fraction=0.1)
     out = Path(result.out)
@@ -51,6 +52,7 @@ def test_a_run_leaves_a_model_that_loads_with_its_template_metrics_and_source(ru
     assert (len(curve(out, "val_loss")), len(curve(out, "tokens_per_second"))) == (3, 20)
 
 
+@pytest.mark.slow
 def test_two_ranks_one_rank_and_accumulation_give_one_curve(run):
     single = run("single")
     others = [
@@ -62,6 +64,7 @@ def test_two_ranks_one_rank_and_accumulation_give_one_curve(run):
             assert curve(other.out, name) == pytest.approx(curve(single.out, name), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "nproc"), [(signal.SIGKILL, 1), (signal.SIGTERM, 2)])
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_path, ending, nproc):
     model = tiny_model(tmp_path / "model", attention_dropout=0.2)
@@ -90,6 +93,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_p
     assert curve(resumed.out) == curve(whole.out)
 
 
+@pytest.mark.slow
 def test_checkpoints_on_s3_resume_and_another_run_is_refused(run, bucket, build):
     assert run(out=bucket, max_steps=2).resumed_from == 0
     Store(bucket).write("checkpoints/step-00000003/state.pt", b"half written")
@@ -100,6 +104,7 @@ def test_checkpoints_on_s3_resume_and_another_run_is_refused(run, bucket, build)
         run(out=bucket, learning_rate=0.5, batch_size=2)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_passed_off_as_one_on_a_newer_version(run, build, tmp_path):
     url = build(chats(8), out=tmp_path / "data").url
     assert run(url=url, max_steps=1).val_loss is None
@@ -108,6 +113,7 @@ def test_a_finished_run_is_not_passed_off_as_one_on_a_newer_version(run, build, 
         run(url=url, max_steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_lora_trains_the_rows_of_a_new_stop_token_and_generation_stops_on_it(run, build, tmp_path, tied):
     data = build(chats(16), "gpt2", template="chatml")
@@ -129,6 +135,7 @@ def test_lora_trains_the_rows_of_a_new_stop_token_and_generation_stops_on_it(run
     torch.testing.assert_close(adapted(ids).logits, late(ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_packing_gives_the_same_validation_loss_and_bf16_nearly(run, data):
     padded, packed, rough = (
         run("a", max_steps=1),
@@ -175,6 +182,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_row(run, build, t
         run(url=data.url, model=tmp_path / "nan")
 
 
+@pytest.mark.slow
 def test_trl_trains_on_the_shards_with_none_of_our_code(data, model, tmp_path):
     from datasets import load_dataset
     from trl import SFTConfig, SFTTrainer

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -53,6 +53,10 @@ class Encode(EncoderStage):
             if spelled.tokens:
                 findings.count_spelled_tokens(writable, spelled, ledger)
             yield row_table(rows, owners, Targets(hashes, self.encoder.targets.sizes(rows)))
+
+    def revised(self, totals: Ledger) -> Self:
+        findings.check_spelled_tokens(totals, self.tokenizer.chat_format)
+        return self
 
     def warnings(self, totals: Ledger) -> Iterable[str]:
         return [*findings.spelled_token_warnings(totals), *findings.warnings(totals.counts, self.max_history)]

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from sft_core.data.records import Message, Notes, Record, Tools, Variables
 from sft_core.data.rows import Int32, Int64, Rows, offsets_of
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.encode import findings, overlong
+from sft_core.stages.encode.masks import mask_spans, text_by_mask
 from sft_core.stages.encode.targets import TargetFinder
 from sft_core.stages.encode.templates.builtin import get_template, template_choices
 from sft_core.stages.encode.templates.jinja_layout import JinjaLayout, compile_templates
@@ -68,13 +69,17 @@ class Encoder:
         return int(self.layout.tokenize(self.layout.draft(messages, tools, {}, variables)).lengths.max())
 
     def __call__(self, records: list[Record], ledger: Ledger, pretemplated: bool = False) -> Encoded:
-        texts = [record for record in records if record.kind == "text"]
-        if not texts:
+        chats = [record for record in records if record.kind in ("chat", "parallel")]
+        if len(chats) == len(records):
             return self._chats(records, ledger)
-        parts = self._texts(texts, ledger, pretemplated), self._chats([r for r in records if r.kind != "text"], ledger)
-        rows, owners = Rows.concat([part.rows for part in parts]), parts[0].records + parts[1].records
-        hashes = parts[0].target_hashes + parts[1].target_hashes
-        if not parts[1].records:
+        parts = [
+            self._chats(chats, ledger),
+            self._texts([record for record in records if record.kind == "text"], ledger, pretemplated),
+            self._token_rows([record for record in records if record.kind == "tokens"], ledger),
+        ]
+        rows, owners = Rows.concat([part.rows for part in parts]), [r for part in parts for r in part.records]
+        hashes = [of_row for part in parts for of_row in part.target_hashes]
+        if len(owners) in (len(part.records) for part in parts):
             return Encoded(rows, owners, hashes)
         order = sorted(range(len(owners)), key=lambda row: owners[row].number)
         rows = Rows.concat([rows.slice(row, row + 1) for row in order])
@@ -109,7 +114,50 @@ class Encoder:
         _list_notes(records, notes, ledger)
         owners = [record for record, count in zip(records, counts, strict=True) for _ in range(count)]
         hashes = list(map(self.targets.hashes, map(self.layout.parts, drafts), owners))
-        return Encoded(rows.splice(changes) if changes else rows, owners, hashes)
+        encoded = Encoded(rows.splice(changes) if changes else rows, owners, hashes)
+        has_spans = any(message.spans for record in records for message in record.messages)
+        return self._with_span_masks(encoded, ledger) if has_spans else encoded
+
+    def _with_span_masks(self, encoded: Encoded, ledger: Ledger) -> Encoded:
+        kept, owners, hashes, end = [], [], [], 0
+        for _, group in groupby(encoded.records, key=id):
+            record, *others = group
+            start, end = end, end + 1 + len(others)
+            rows, own = encoded.rows.slice(start, end), encoded.target_hashes[start:end]
+            if any(message.spans for message in record.messages):
+                try:
+                    rows = mask_spans(rows, record.messages, self.engine.decoder)
+                except RecordError as error:
+                    ledger.reject(record, error)
+                    continue
+                own = self._hashes_by_mask(rows, record)
+            kept.append(rows)
+            owners += [record] * len(rows)
+            hashes += own
+        return Encoded(Rows.concat(kept), owners, hashes)
+
+    def _token_rows(self, records: list[Record], ledger: Ledger) -> Encoded:
+        """Each is a row as it is. Only one that is all trained can be split, as a text is."""
+        kept, owners, hashes, limit = [], [], [], self._limits.max_length
+        for record in records:
+            tokens, notes = np.array(record.tokens, np.int32), Notes()
+            rows = Rows.of(tokens, [len(tokens)])
+            try:
+                if len(tokens) > limit and self._limits.overlong == "split" and tokens[1:].min() >= 0:
+                    rows = Rows.of(tokens, list(map(len, overlong.windows(tokens, limit))))
+                elif len(tokens) > limit:
+                    rows = self._cut_or_drop(rows, notes)[0]
+            except RecordError as error:
+                ledger.reject(record, error)
+                continue
+            _list_notes([record], [notes], ledger)
+            kept.append(rows)
+            owners += [record] * len(rows)
+            hashes += self._hashes_by_mask(rows, record)
+        return Encoded(Rows.concat(kept), owners, hashes)
+
+    def _hashes_by_mask(self, rows: Rows, record: Record) -> list[list[int]]:
+        return [self.targets.hashes(text_by_mask(rows[row], self.engine.decoder), record) for row in range(len(rows))]
 
     def _draft(
         self, records: list[Record], notes: list[Notes], ledger: Ledger
@@ -172,7 +220,7 @@ class Encoder:
 
     def _cut_or_drop(self, rows: Rows, notes: Notes) -> dict[int, Rows]:
         limit, length = self._limits.max_length, rows.lengths.max()
-        if self._limits.overlong == "drop":
+        if self._limits.overlong != "truncate":
             raise RecordError("too_long", f"it has {length} tokens, over the limit of {limit}. {_RAISE_LIMIT}")
         cut = overlong.truncate(rows, limit)
         if not cut:
@@ -182,6 +230,8 @@ class Encoder:
 
     def _texts(self, records: list[Record], ledger: Ledger, pretemplated: bool) -> Encoded:
         """Every window opens with BOS, if the tokenizer adds one. Only the text's true end gets EOS."""
+        if not records:
+            return Encoded(Rows.concat([]), [], [])
         ids = self.engine.ids([record.messages[0].content for record in records], as_text=not pretemplated)
         size = self._limits.max_length - len(self._bos)
         rows, owners = [], []

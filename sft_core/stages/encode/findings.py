@@ -1,16 +1,17 @@
 """What encoding shows of a source: text that is not trained as it was meant, and rows that repeat each other."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
+from sft_core.data.advice import Advice, AmbiguousError
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
-from sft_core.errors import RecordError, SftError
+from sft_core.errors import RecordError
 from sft_core.stages.encode.templates.checks import leaves
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.engine import Engine
+from sft_core.stages.encode.tokens.resolve import ChatFormat
 
 TOKENS, REPEATED_BY_TEMPLATE, REPEATED_BY_CUTTING = "tokens", "repeated by the template", "repeated by cutting"
 _UNWRITABLE, _SPELLED = "unwritable ", "spelled "
@@ -23,22 +24,30 @@ def count_spelled_tokens(records: list[Record], tokens: Controls, ledger: Ledger
     """`tokens` are special tokens that no template writes, such as those that the user added."""
     for record in records:
         answers = "\n".join(message.content for message in record.messages if message.train)
-        if tokens.occur_in(answers):
+        if record.kind != "tokens" and tokens.occur_in(answers):
             ledger.counts.update({_SPELLED + token for token in tokens.pattern.findall(answers)})
 
 
-def spelled_token_warnings(totals: Ledger) -> Iterator[str]:
+def _spelled(totals: Ledger) -> dict[str, int]:
+    return {name.removeprefix(_SPELLED): n for name, n in sorted(totals.counts.items()) if name.startswith(_SPELLED)}
+
+
+def check_spelled_tokens(totals: Ledger, named: ChatFormat) -> None:
     """A few answers may be talking about a token. If many hold it, it may well be meant as one, and the build stops."""
-    counts = {name.removeprefix(_SPELLED): n for name, n in sorted(totals.counts.items()) if name.startswith(_SPELLED)}
-    usual = [token for token, count in counts.items() if count >= max(_MANY_RECORDS, _NOTABLE_SHARE * totals.read)]
-    if usual:
-        names = json.dumps(usual, ensure_ascii=False)
-        raise SftError(
-            f"The answers of {counts[usual[0]]:,} records hold the special token {usual[0]}, which the template never "
-            f"writes. To train it as one token, set control_tokens: {names}. To train it as letters, set "
-            f"text_tokens: {names}."
+    counts = _spelled(totals)
+    if usual := [token for token, count in counts.items() if count >= max(_MANY_RECORDS, _NOTABLE_SHARE * totals.read)]:
+        raise AmbiguousError(
+            f"the answers of {counts[usual[0]]:,} records hold the special token {usual[0]}, which the template "
+            "never writes.",
+            [
+                Advice("To train it as one token", {"control_tokens": [*named.control_tokens, *usual]}),
+                Advice("To train it as letters", {"text_tokens": usual}),
+            ],
         )
-    for token in list(counts)[:_TOKENS_NAMED]:
+
+
+def spelled_token_warnings(totals: Ledger) -> Iterator[str]:
+    for token in list(_spelled(totals))[:_TOKENS_NAMED]:
         yield (
             f"some answers hold the special token {token}, which is trained as letters. "
             f'To train it as one token, set control_tokens: ["{token}"].'
@@ -57,7 +66,7 @@ def writable(records: list[Record], engine: Engine, everything: bool, ledger: Le
             lost.update(found)
             if message.train or (everything and message.role != "assistant"):
                 visible += filter(str.isprintable, found)
-        if visible:
+        if visible and record.kind != "tokens":
             detail = f"the tokenizer cannot write {visible[0]} (U+{ord(visible[0]):04X}), which would be trained."
             ledger.reject(record, RecordError("text_dropped", f"{detail} {_STRIP_OR_CHANGE}"))
         else:

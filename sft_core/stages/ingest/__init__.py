@@ -1,31 +1,37 @@
 """The ingest stage: from a piece of a file to records.
 
-`inputs` finds the files, `readers` streams them, `objects` and `where` choose what is read, and `mapper` maps it.
+`files` finds the files, `formats` streams their objects, `objects` and `where` choose among those, and `schemas` maps
+them. `advice` says what to set where that fails.
 """
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from sft_core import progress
+from sft_core.data.advice import Advice, AmbiguousError
 from sft_core.data.ledger import Ledger, Place
 from sft_core.data.records import Pin, Record
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.base import FILTERED, RecordStage
-from sft_core.stages.ingest.advice import field_paths
+from sft_core.stages.ingest import languages
+from sft_core.stages.ingest.advice import SAMPLE_OBJECTS, Advisor
+from sft_core.stages.ingest.advice.columns import field_paths
 from sft_core.stages.ingest.files.inputs import Piece
 from sft_core.stages.ingest.files.marked_splits import HELD_OUT
 from sft_core.stages.ingest.formats.readers import Reader, ReadOptions
-from sft_core.stages.ingest.formats.tmx import Translation
 from sft_core.stages.ingest.objects import Found, Objects
 from sft_core.stages.ingest.paths import has_path, value_at
-from sft_core.stages.ingest.schemas.labels import UNDESIRABLE
+from sft_core.stages.ingest.schemas import choices, rendered, unused_content
+from sft_core.stages.ingest.schemas.labels import UNDESIRABLE, labels_that_are_classes
 from sft_core.stages.ingest.schemas.mapper import Mapper
+from sft_core.stages.ingest.schemas.options import MapOptions
 from sft_core.stages.ingest.schemas.unused import UnusedFields
 from sft_core.stages.ingest.transform import Transform, UserFunction
-from sft_core.stages.ingest.values import SpellingLostError, as_cell
+from sft_core.stages.ingest.values import ShapeError, SpellingLostError, as_cell
 
 if TYPE_CHECKING:
     from sft_core.config.condition import Condition
@@ -45,19 +51,13 @@ class _Object:
     size: int
 
 
-@dataclass(frozen=True)
-class Ingest(RecordStage, ReadOptions):
+@dataclass(frozen=True, kw_only=True)
+class Ingest(RecordStage, ReadOptions, MapOptions):
     name = "ingest"
     by_design = (UNDESIRABLE, FILTERED, HELD_OUT)
 
     records: str | None
     transform: UserFunction | None
-    where: str | None
-    columns: dict[str, str]
-    roles: dict[str, str]
-    system: str | None
-    prompt: str | None
-    ignore: list[str] | None
     keep: Sequence[str]
 
     def run(self, batches: Iterable[Piece], ledger: Ledger) -> Iterator[list[Record]]:
@@ -69,9 +69,15 @@ class Ingest(RecordStage, ReadOptions):
         batch: list[Record] = []
         filled, is_whole_file = 0, bool(piece.file.partner and self.realign)
         found = _numbered(reader, objects, ledger)
-        for count, entry in enumerate(self._filtered(found, piece.batch_records, ledger) if self.where else found, 1):
+        found = self._filtered(found, piece.batch_records, ledger) if self.where else found
+        # A preview calls a transform for no more records than it shows.
+        first = next(_batched(found, min(SAMPLE_OBJECTS, piece.batch_records) if self.transform else SAMPLE_OBJECTS))
+        sample = [entry.value for entry in first if isinstance(entry.value, dict)]
+        advisor = Advisor(self, objects.mapper.named, sample, reader.has_header and not self.transform, ledger)
+        objects.mapper.advise = advisor.for_unused
+        for count, entry in enumerate(chain(first, found), 1):
             try:
-                records = self._read(entry, objects)
+                records = self._read(entry, objects, advisor)
             except RecordError as error:
                 ledger.reject(Place(entry.line, ledger.read), error)
                 ledger.read += 1
@@ -113,7 +119,39 @@ class Ingest(RecordStage, ReadOptions):
         if seen:
             raise _no_such_column(missing[0], list(seen), piece.file.name)
 
+    def revised(self, totals: Ledger) -> Self:
+        evidence = totals.evidence
+        learnt = replace(
+            self,
+            class_labels=(*self.class_labels, *labels_that_are_classes(evidence)),
+            options_from_one=choices.count_from_one(evidence),
+            reads_transcripts=2 * evidence.counts[rendered.TRANSCRIPTS] > totals.read,
+        )
+        if learnt != self:
+            return learnt
+        if needed := dict(unused_content.needed_fields(evidence)):
+            raise self._needs_fields(needed, totals)
+        languages.check_turns(evidence)
+        languages.check_languages(evidence, self)
+        return self
+
+    def _needs_fields(self, needed: dict[str, str], totals: Ledger) -> AmbiguousError:
+        problems = [f'"{path}" is not used, though {evidence}.' for path, evidence in needed.items()]
+        ways = [way for path in needed if (field := totals.unused_fields.get(path)) for way in field.advice or ()]
+        ways = [way for number, way in enumerate(ways) if way not in ways[:number]]
+        if not ways:
+            problems.append("To use it, write it into the record with a transform.")
+        ignore = Advice("If it is not needed", {"ignore": [*(self.ignore or ()), *needed]}, is_guess=bool(ways))
+        return AmbiguousError(" ".join(problems), [*ways, ignore])
+
     def warnings(self, totals: Ledger) -> Iterable[str]:
+        if "src_lang" in languages.defaults_in_prompt(self) and languages.is_not_japanese(totals.evidence):
+            yield "the prompt says Japanese, and the text is too short to check. Set --src-lang and --trg-lang."
+        if choices.start_is_unknown(totals.evidence):
+            yield "the options are numbered from 0, and no answer shows that they start there. Check a row."
+        for key in self.class_labels:
+            advice = Advice("If it says whether an answer is good", {"columns": self.columns | {"desirable": key}})
+            yield f'"{key}" is read as a class, and rejects nothing. {advice}'
         if self.where and not totals.counts[_PASSED]:
             yield f"the condition keeps no record: {self.where}. The ledger has the values that it saw."
 
@@ -128,9 +166,8 @@ class Ingest(RecordStage, ReadOptions):
         return Condition.parse(str(self.where))
 
     def open(self, piece: Piece, ledger: Ledger) -> tuple[Objects, Reader]:
-        columns = {"src": "src", "trg": "trg", "group": "group"} if piece.file.partner else self.columns
-        also_used = [*self.keep, *(self._condition.paths if self.where else ())]
-        mapper = Mapper(ledger, columns, self.roles, self.system, self.prompt, self.ignore or (), also_used)
+        options = replace(self, columns={"src": "src", "trg": "trg", "group": "group"}) if piece.file.partner else self
+        mapper = Mapper(options, ledger, self.keep, self._condition.paths if self.where else ())
         mapper.needs_all_columns = self.transform is not None
         objects = Objects(mapper, self.records, Transform(self.transform) if self.transform else None)
         return objects, Reader(piece, self, mapper, ledger)
@@ -152,16 +189,20 @@ class Ingest(RecordStage, ReadOptions):
                 error = next(remaining) if isinstance(entry.value, dict) else None
                 yield replace(entry, value=error) if error else entry
 
-    def _read(self, entry: _Object, objects: Objects) -> list[Record]:
+    def _read(self, entry: _Object, objects: Objects, advisor: Advisor) -> list[Record]:
         try:
-            return self._map(entry.value, objects.mapper)
-        except SpellingLostError:
-            return self._map(objects.of(entry.item, exactly=True)[entry.place][0], objects.mapper)
+            try:
+                return self._map(entry.value, objects.mapper)
+            except SpellingLostError:
+                return self._map(objects.of(entry.item, exactly=True)[entry.place][0], objects.mapper)
+        except ShapeError as error:
+            assert isinstance(entry.value, dict)
+            raise advisor.explain(entry.value, error) from None
 
     def _map(self, value: Found, mapper: Mapper) -> list[Record]:
         if isinstance(value, RecordError):
             raise value.with_traceback(None)
-        if not self.keep and type(value) is dict:
+        if not self.keep:
             return mapper(value)
         kept: dict[str, str | None] = {}
         for name in self.keep:
@@ -170,12 +211,11 @@ class Ingest(RecordStage, ReadOptions):
         records = mapper(value)
         for record in records:
             record.columns = kept
-            if type(value) is Translation:
-                record.languages = value.languages
         return records
 
     def _counted(self, batch: list[Record], reader: Reader, ledger: Ledger) -> list[Record]:
         progress.report(progress.Event("encode", reader.newly_fetched()))
+        unused_content.count_records(batch, ledger.evidence)
         for name in self.keep:
             ledger.counts[_HAS_COLUMN + name] += any((record.columns or {})[name] is not None for record in batch)
         return batch

@@ -12,7 +12,7 @@ from sft_core.errors import SftError
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.files.inputs import InputFile, Piece, find_files
 from sft_core.stages.ingest.objects import Found
-from sft_core.stages.ingest.schemas.labels import RECORD_LABELS
+from sft_core.stages.ingest.schemas.choices import option_columns
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.transform import UserFunction
 from sft_core.stages.ingest.values import plain_name
@@ -21,13 +21,16 @@ _ANSWERS = ("completion", "trg", "summary")
 _ANSWER_NAMES = {name for field in (*_ANSWERS, "chosen") for name in ALIASES[field]}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Questions(Ingest):
     def _map(self, value: Found, mapper: Mapper) -> list[Record]:
         """With a stand-in for its answer, whatever that is and whether it has one."""
         if isinstance(value, dict):
             named = {plain_name(column) for column in self.columns.values()}
             asked = {key: item for key, item in value.items() if plain_name(key) not in _ANSWER_NAMES - named}
+            asked = {
+                key: item for key, item in asked.items() if key not in option_columns(value) or key in mapper.named
+            }
             value = dict.fromkeys(_ANSWERS, "-") | asked
         return super()._map(value, mapper)
 
@@ -70,7 +73,7 @@ def _reader(source: Source, file: InputFile) -> Ingest:
         "format": source.format or ("lines" if file.name.endswith(".txt") and source.header is None else None),
         "columns": {field: name for field, name in source.columns.items() if FIELD_OF.get(field) not in _ANSWERS},
         "transform": None if source.transform is None else UserFunction.of(source.transform),
-        "ignore": [*(source.ignore or ()), *RECORD_LABELS],
+        "ignore": [*(source.ignore or ()), *ALIASES["desirable"], *ALIASES["choices"], *ALIASES["media"]],
         "keep": (),
     }
-    return _Questions(**{field.name: settings[field.name] for field in dataclasses.fields(Ingest)})
+    return _Questions(**{f.name: settings[f.name] for f in dataclasses.fields(Ingest) if f.name in settings})

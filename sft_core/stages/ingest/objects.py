@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.advice import shape_of
+from sft_core.stages.ingest.advice.columns import shape_of
 from sft_core.stages.ingest.files import spool
 from sft_core.stages.ingest.paths import value_at
 from sft_core.stages.ingest.schemas.mapper import Mapper

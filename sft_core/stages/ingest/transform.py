@@ -23,8 +23,7 @@ from sft_core.config.functions import Function, name_of
 from sft_core.data.hashing import sha256
 from sft_core.errors import RecordError, SftError, first_line
 from sft_core.stages.base import FILTERED
-from sft_core.stages.ingest.formats.tmx import Translation
-from sft_core.stages.ingest.values import as_parsed, is_plain
+from sft_core.stages.ingest.values import Translation, as_parsed, is_plain
 
 TRANSFORM_ERROR = "transform_error"
 _WITH_A_TEXT = (str, datetime.date, datetime.time, datetime.timedelta, Decimal, PurePath, uuid.UUID)

@@ -42,8 +42,20 @@ class Unread(NamedTuple):
     example: Any
 
 
+class Translation(dict[str, Any]):
+    """The fields of a TMX unit, which also knows its languages."""
+
+    def __init__(self, fields: dict[str, Any], languages: tuple[str, str]) -> None:
+        super().__init__(fields)
+        self.languages = languages
+
+
 class Outputs(list[tuple[bytes, bytes]]):
     """Stands for an item that is transformed already. For each of its records: a hash, and the pickled results."""
+
+
+class ShapeError(RecordError):
+    """A record that other settings may read. The advisor looks for them, and adds them to the detail."""
 
 
 class SpellingLostError(Exception):
@@ -61,7 +73,11 @@ def parse_exactly(data: bytes | str) -> Any:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
-        problem = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        problem = (
+            f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         raise RecordError("invalid_json", f"not valid JSON ({problem}). Fix the line.") from None
 
 
@@ -102,9 +118,28 @@ def text_of(value: Any, name: str) -> str:
         return json.dumps(value)
     if value is None:
         raise RecordError("missing_field", f'"{name}" is missing or null. Fill it in.')
-    step = 0 if isinstance(value, list) else next(iter(value), "KEY")
-    problem = f'"{name}" is {"a list" if isinstance(value, list) else "an object"}, and must be text.'
-    raise RecordError("invalid_field", f"{problem} Name the part that you want with a path, such as {name}.{step}.")
+    kind = "a list" if isinstance(value, list) else "an object"
+    raise ShapeError("invalid_field", f'"{name}" is {kind}, and must be text.')
+
+
+def json_of(value: Any, depth: int = 0) -> str:
+    """As `json.dumps` writes it, but with each number spelt as it was."""
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json_of(key)}: {json_of(item, depth + 1)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(json_of(item, depth + 1) for item in value) + "]"
+    return text_of(value, "") if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+
+def holds_objects(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+
+
+def lines_or_json(value: Any, name: str) -> str:
+    is_table = isinstance(value, list) and any(isinstance(item, list) for item in value)
+    return json_of(value) if is_table or holds_objects(value) else lines_of(value, name)
 
 
 def lines_of(value: Any, name: str) -> str:

@@ -13,6 +13,7 @@ def test_a_prompt_longer_than_the_limit_is_rejected_and_counted(build, overlong)
     assert built.records.rejected == {"too_long": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["chatml", trl_template("qwen3")])
 @settings(max_examples=15)
 @given(sizes=st.lists(st.tuples(st.integers(0, 25), st.integers(0, 50)), max_size=40), limit=st.integers(50, 120))

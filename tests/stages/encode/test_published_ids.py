@@ -51,6 +51,7 @@ def public_text():
     return [text for texts in files for text in (texts if ALL_TEXT else texts[:: 1 + len(texts) // 15]) if text]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*MODELS, *FROM_WHEELS, *MORE_MODELS])
 def test_public_text_gets_the_ids_of_the_published_file(tmp_path, name):
     model, texts = tokenizer_path(name) if name in FROM_WHEELS else name, [TEXT, *public_text()]
@@ -138,6 +139,7 @@ def test_saving_stops_where_the_models_type_would_change_the_ids(tmp_path):
         save_tokenizer(Pretrained(model).tokenizer(), Path(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mistrals", [True, False])
 def test_the_wrong_regex_is_corrected_for_mistrals_vocabulary_alone(tmp_path, is_mistrals):
     """transformers suspects any vocabulary of over 100,000 tokens beside a Mistral model of its version 4."""

@@ -32,6 +32,7 @@ def change(folder, action):
     return tokenizer
 
 
+@pytest.mark.slow
 def test_named_templates_serve_plain_chats_and_tools_and_can_be_chosen(build, folder):
     loop = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
     named = {"default": PLAIN, "tool_use": loop + "Tools." + PLAIN, "rag": "Sources." + PLAIN}
@@ -48,6 +49,7 @@ def test_a_template_in_chat_template_json_is_read(build, folder):
     assert (built.texts, built.tokenizer.chat_template) == (["user: a<|im_end|>assistant: b<|im_end|>"], PLAIN)
 
 
+@pytest.mark.slow
 def test_mistrals_tekken_is_read_also_beside_mistral_common(tmp_path):
     """That package wants an older numpy, so it is installed apart, and only other processes see it."""
     packages, model, text = tmp_path / "packages", tmp_path / "model", "Héllo,  1234 world"
@@ -79,12 +81,14 @@ def test_custom_code_runs_only_when_trusted_and_the_dataset_needs_none(build, fo
     assert built.rows[0]["input_ids"] == build([chat("a", "b")]).rows[0]["input_ids"]
 
 
+@pytest.mark.slow
 def test_a_revision_reaches_the_hub(build):
     assert build([chat("a", "b")], SMOL, revision="main").trained == [["b<|im_end|>"]]
     with pytest.raises(SftError, match='revision "no-such-branch"'):
         build([chat("a", "b")], SMOL, revision="no-such-branch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "template"),
     [(chat("Light?", f"{LAMP} Done."), name) for name in ("auto", "chatml")] + [({"text": f"So {LAMP} it is"}, "auto")],
@@ -114,6 +118,7 @@ def test_a_control_token_that_cannot_be_one_is_refused(build, token, message):
         build([chat("a", "b")], control_tokens=[token])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["auto", "chatml"])
 def test_characters_that_the_tokenizer_cannot_write_are_counted(build, template):
     records = [chat("a\x04", "b\x04c\x06 é 日本 \ufffd"), {"text": "d\x04e f"}]

@@ -98,6 +98,7 @@ TOO_LARGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [parquet, arrow])
 @pytest.mark.parametrize("kind", TOO_LARGE)
 def test_a_record_over_64_mib_is_too_large_and_its_neighbours_are_kept(read, kind, write):

@@ -34,6 +34,7 @@ def objects_in(value):
         yield from objects_in(item)
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(
     record=st.sampled_from(RECORDS),
@@ -65,10 +66,9 @@ def test_any_added_field_is_in_the_record_or_listed_as_unused(read, record, addi
     ("record", "field", "texts"),
     [
         ({"Facts": "Ana has 5.", "Question": "How many?", "Answer": 5}, "Facts", ["Ana has 5.\nHow many?", "5"]),
-        ({"question": "Which?", "choices": ["x", "y"], "answer": "B"}, "choices", ["Which?\nx\ny", "B"]),
+        ({"question": "Which?", "endings": ["x", "y"], "answer": "B"}, "endings", ["Which?\nA. x\nB. y", "B"]),
         ({"text": "Sum up: fog.", "ground_truth": "Fog."}, "ground_truth", ["Sum up: fog.", "Fog."]),
         ({"question": "q", "answer": "4", "Full solution": "It is 4."}, "Full solution", ["q", "It is 4."]),
-        ({"question": "q", "A": "x", "B": "y", "answer": "B"}, "A", ["q\nA. x\nB. y", "B"]),
         ({"question": "q", "Long_CoT": "Think.", "answer": "a"}, "Long_CoT", ["q", "a"]),
         ({"messages": [U, A], "persona": "A pirate"}, "persona", ["A pirate", "q", "a"]),
     ],
@@ -139,6 +139,7 @@ def test_a_message_that_is_marked_not_to_train_is_context(build, flag):
     assert "WRONG" not in "".join(build([record], train_on="everything").trained[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [{"prompt": "q", "completion": "a"}, {"messages": [U, A]}])
 @pytest.mark.parametrize("label", [{"label": False}, {"kto_tag": False}, {"label": "FALSE"}, {"is_correct": 0}])
 def test_a_record_that_is_marked_as_bad_is_rejected_by_design(build, content, label):
@@ -148,8 +149,8 @@ def test_a_record_that_is_marked_as_bad_is_rejected_by_design(build, content, la
     assert build(records, ignore=list(label)).losses == []
 
 
-def test_a_label_that_may_be_a_class_or_is_the_answer_rejects_nothing(read):
-    classes = read('{"prompt": "q", "completion": "a", "label": 0}')
+def test_a_label_that_is_no_verdict_or_is_the_answer_rejects_nothing(read):
+    classes = read('{"prompt": "q", "completion": "a", "label": 2}')
     assert (classes.texts, '"label"' in classes.warnings[0]) == ([["q", "a"]], True)
     assert read('{"question": "q", "label": false}', columns={"completion": "label"}).texts == [["q", "false"]]
 
@@ -165,6 +166,7 @@ def test_the_summary_and_the_report_name_schemas_and_unused_fields(build, tmp_pa
     assert "unused <code>id</code></p>" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_real_files_get_no_warning_but_those_that_a_setting_answers(build):
     paths = sorted(path for path in shared("data").iterdir() if path.suffix != ".md")
     options = {"template": trl_template("qwen2_5"), "max_length": 8192, "read": False}

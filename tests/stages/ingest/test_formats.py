@@ -185,6 +185,7 @@ def test_deep_nesting_is_rejected(read):
     assert read("\n".join(lines), "a.jsonl").losses == [(1, "too_deep"), (2, "too_deep")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(b'{"text": "', b'"}\n{"text": "b"}\n'), (b"text,id\n", b",1\nb,2\n")])
 def test_a_record_past_the_size_limit_is_rejected_in_bounded_memory(read, before, after):
     data = gzip.compress(before) + gzip.compress(b"a" * (MAX_RECORD_BYTES // 8), 1) * 48 + gzip.compress(after)
@@ -228,6 +229,7 @@ def test_objects_that_share_a_line_are_records_of_that_line(read):
     assert (found.texts, found.lines, found.losses) == ([["a"], ["1.50"], ["c"]], [1, 2, 2], [(3, "invalid_json")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.csv.zst", "a.csv.xz", "a.json", "a.txt"])
 def test_a_file_on_s3_is_fetched_in_few_requests(build, bucket, proxy, tmp_path, name):
     draw = random.Random(0)

@@ -20,6 +20,7 @@ def lines(records):
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "s3"])
 def test_files_folders_and_globs_are_found(build, tmp_path, request, place):
     root = str(tmp_path) if place == "local" else request.getfixturevalue("bucket") + "/raw"
@@ -100,6 +101,7 @@ def test_a_hub_dataset_gives_its_train_split_unless_pinned_to_val(build, monkeyp
             build(sources=["hf://datasets/org/other"])
 
 
+@pytest.mark.slow
 def test_each_real_file_builds_with_no_settings_and_balances(build):
     paths = sorted(path for path in shared("data").iterdir() if path.suffix != ".md")
     template = trl_template("qwen2_5")

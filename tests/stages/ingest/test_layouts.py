@@ -77,6 +77,7 @@ def choose(request, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_files_are_those_of_the_train_split_in_datasets(choose, tmp_path, layout):
     names, readme, name = LAYOUTS[layout]
@@ -86,6 +87,7 @@ def test_the_files_are_those_of_the_train_split_in_datasets(choose, tmp_path, la
     assert len(warnings) == (len(chosen) < len(names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "readme", "settings", "message"),
     [

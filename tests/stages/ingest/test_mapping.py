@@ -92,7 +92,7 @@ def test_a_table_with_no_header_has_numbered_columns(read, name, text):
 
 
 def test_a_table_with_no_header_is_never_trained_as_text_without_a_word(read):
-    assert "header: false" in read("Yes.\tJa.\nNo.\tNein.\n", "a.txt").warnings[0]
+    assert "header: false" in read("Yes.\tJa.\nNo.\tNein.\n", "a.txt").ledger.losses[0].detail
     assert "header: false" in read("Yes.,Ja.\nNo.,Nein.\n", "a.csv").ledger.losses[0].detail
     assert read("Yes.\tJa.\nNo.\tNein.\n", "a.txt", format="text").warnings == []
     assert read("\tAn indented line.\n\tAnother.\n", "a.txt").warnings == []
@@ -147,7 +147,7 @@ def test_columns_written_the_other_way_round_still_are_where_one_is_called_reaso
     [
         {"answerKey": "A", "question": {"stem": "Which?", "choices": [{"label": "A", "text": "This"}]}},
         {"question": "Where?", "answers": [{"text": "Here", "answer_start": 0}]},
-        {"src": ["A question"], "tgt": ["Its answer"]},
+        {"src": ["A question", "Another"], "tgt": ["One answer"]},
     ],
 )
 def test_a_list_inside_a_record_is_never_guessed_to_be_texts_or_a_translation(read, record):
@@ -158,17 +158,13 @@ def test_advice_names_the_main_list_and_never_that_of_bad_examples(read):
     pair = {"input": "q", "output": "a"}
     task = {"Positive Examples": [pair], "Negative Examples": [pair], "Instances": [pair | {"output": ["a"]}] * 2}
     (loss,) = read(json.dumps(task), "a.json").ledger.losses
-    assert "Set records: Instances and columns: {prompt: input, completion: output.0}" in loss.detail
+    assert "set records: Instances and columns: {prompt: input, completion: output.0}" in loss.detail
     assert "records: Negative" not in loss.detail
 
 
 def test_a_wrapper_with_a_record_on_each_line_is_read(read):
     line = json.dumps({"tools": [""], "messages": [U, A]})
     assert read(f'{{"instances": [\n{line},\n{line}\n]}}', "a.json").texts == [["q", "a"]] * 2
-
-
-def test_yaml_is_not_trained_as_text_without_a_word(read):
-    assert "Convert it" in read("- - Hello\n  - Hi\n", "chats.yml").warnings[0]
 
 
 def test_a_bad_first_item_of_a_wrapper_costs_only_itself(read):

@@ -151,9 +151,7 @@ def test_a_mistyped_column_never_lets_a_record_pass_as_something_else(read, reco
 def test_settings_that_a_record_can_do_without_give_a_warning(read):
     assert "pasage" in read('{"question": "q", "answer": "a"}', columns={"input": "pasage"}).ledger.warnings[0]
     assert "do not use the prompt" in read(json.dumps({"messages": [U, A]}), prompt="{x}").ledger.warnings[0]
-    assert (
-        "both be the input" in read('{"prompt": "q", "input": "i", "context": "c", "output": "a"}').ledger.warnings[0]
-    )
+    assert "both be the completion" in read('{"prompt": "q", "answer": "b", "output": "a"}').ledger.warnings[0]
 
 
 def test_pairs_have_a_weight_and_a_system_prompt(read):

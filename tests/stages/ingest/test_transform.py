@@ -108,6 +108,7 @@ def test_a_name_of_another_form_is_refused_with_the_recipe(build, transform):
         build(RECORDS, transform=transform)
 
 
+@pytest.mark.slow
 def test_a_notebooks_function_reaches_the_workers_and_its_globals_are_in_the_key(folder):
     write_jsonl("a.jsonl", RECORDS[:1])
     cell = f"""
@@ -124,6 +125,7 @@ for WORD in ("one", "one", "one two"):
     assert subprocess.check_output([sys.executable, "-c", cell], text=True).split() == ["1", "2", "0", "2", "1", "3"]
 
 
+@pytest.mark.slow
 def test_nothing_that_reads_a_dataset_imports_its_transform(build, folder, model):
     (folder / "tools.py").write_text("open('imported', 'w').close()\ndef same(record): return record")
     url = build(chats(8), transform="tools.py:same", keep=["id"], out="out").url

@@ -53,6 +53,12 @@ class Pretrained:
         found = self._read_json("config.json").get("eos_token_id") if found is None else found
         return [found] if isinstance(found, int) else found
 
+    def positions(self) -> int | None:
+        """The longest row that the model takes. None if it does not say."""
+        config = self._read_json("config.json")
+        config = config.get("text_config") or config
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
     @property
     def _path(self) -> str:
         return os.path.expanduser(self.name)

@@ -17,9 +17,9 @@ from sft_core.store import remote
 from sft_core.store.cache import Blob
 
 _DATA_FILE = re.compile(
-    r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt|tmx)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE
+    r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt|tmx|xlsx)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE
 )
-_CLUTTER = re.compile(r"(^|/)(\.[^/]*(/|$)|_SUCCESS$|(readme|licen[sc]e)(\.(md|txt))?$)", re.IGNORECASE)
+_CLUTTER = re.compile(r"(^|/)(~\$[^/]*$|\.[^/]*(/|$)|_SUCCESS$|(readme|licen[sc]e)(\.(md|txt))?$)", re.IGNORECASE)
 _OF_A_DATASET = r"((latest|unpublished)\.json$|(cache|leases|manifests|rejects|shards|tags|tokenizers)/)"
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*/|(dataset_infos?|dataset_dict|state)\.json$)")
 
@@ -71,6 +71,7 @@ class Part(BaseModel):
     batches: list[Blob] | None = None
     """None in the one entry of a file that needs no spool."""
     counts_objects: bool = False
+    has_header: bool = False
     warnings: list[str] = []
     lines: int = 0
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.files.inputs import Part, Piece, SpoolPlace
-from sft_core.stages.ingest.formats.tmx import Translation
-from sft_core.stages.ingest.values import Item, Number, Outputs
+from sft_core.stages.ingest.values import Item, Number, Outputs, Translation
 from sft_core.store import remote
 from sft_core.store.cache import Blob, BlobWriter, entry_path, read_bytes, read_entry, read_json, write_json
 from sft_core.store.storage import Store

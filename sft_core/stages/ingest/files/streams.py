@@ -29,10 +29,11 @@ class OpenFile:
         raw = self._file.open(self._on_read)
         return self._unpack(_ReadAhead(raw, min(self._file.size + 1, remote.READ_BYTES)))
 
-    def seekable_stream(self) -> IO[bytes]:
-        """With no read-ahead, for formats that are read in ranges."""
+    def seekable_stream(self, buffer_bytes: int = 0) -> IO[bytes]:
+        """By default with no read-ahead, for formats that are read in ranges."""
         if not self.is_compressed:
-            return self._file.open(self._on_read)  # type: ignore[return-value]
+            raw = self._file.open(self._on_read)
+            return io.BufferedReader(raw, buffer_bytes) if buffer_bytes else raw  # type: ignore[return-value]
         copy = tempfile.TemporaryFile()  # noqa: SIM115  It is deleted when its reader lets go of it.
         shutil.copyfileobj(self.stream(), copy)
         copy.seek(0)

@@ -1,4 +1,4 @@
-"""Streams Parquet and Arrow. Columns that nothing uses are not read."""
+"""Streams Parquet and Arrow. Columns that nothing uses, and that could be no evidence, are not read."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -13,12 +13,15 @@ from sft_core.errors import RecordError
 from sft_core.stages.ingest.formats.row_sizes import longest_entry, row_sizes
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.schemas.unused import may_be_content
+from sft_core.stages.ingest.schemas.unused_content import may_be_needed
 from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item, Unread, as_parsed, parse_exactly, too_large
 
 _BATCH_ROWS = 256
 _SAMPLE_BYTES = 16 << 20
 """An unused column gives its example from a row group in which it is smaller than this."""
 _LARGE_CHUNK_BYTES = 8 << 20
+_MOST_EVIDENCE_CHARACTERS = 50_000
+_NOT_READ = "(not read:"
 Convert = Callable[[Any], Any]
 
 
@@ -46,7 +49,7 @@ def read_arrow(file: IO[bytes], mapper: Mapper) -> Iterator[Item]:
     reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
     columns, rows_before = _Columns(reader.schema, mapper), 0
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-        if not rows_before:
+        if not rows_before and batch.num_rows:
             columns.sample(batch.slice(0, _BATCH_ROWS).column)
         yield from columns.items([batch.select(columns.used)], rows_before)
         rows_before += batch.num_rows
@@ -72,7 +75,7 @@ def _first_values(parquet: pq.ParquetFile, index: int, name: str) -> pa.Array:
     chunks = [group.column(number) for number in range(group.num_columns)]
     size = sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{name}."))
     if size > _SAMPLE_BYTES:
-        return pa.array([f"(not read: {size / 1e6:,.0f} MB in {group.num_rows:,} rows)"])
+        return pa.array([f"{_NOT_READ} {size / 1e6:,.0f} MB in {group.num_rows:,} rows)"])
     # A dictionary can make a small column of huge values, so few are unpacked.
     return next(parquet.iter_batches(16, [index], [name], use_threads=False)).column(0)
 
@@ -82,8 +85,10 @@ class _Columns:
         self._names, features = schema.names, _features(schema)
         self._converters = {field.name: _converter(field.type, features.get(field.name)) for field in schema}
         is_known = mapper.recognises(schema.names)  # If not, the records may lie inside any column.
-        self.used = [name for name in schema.names if not is_known or mapper.may_use(name)]
+        self.used = [name for name in schema.names if not is_known or mapper.may_use(name, schema.names)]
         self._unread: dict[str, Unread] = {}
+        self._texts = {field.name for field in schema if "binary" not in str(field.type)}
+        self._is_ignored, self._is_text = mapper.unused.is_ignored, "text" in map(str.lower, schema.names)
 
     def sample(self, first_values: Callable[[str], pa.Array]) -> None:
         for name in self._names:
@@ -91,10 +96,20 @@ class _Columns:
                 column = first_values(name)
                 sizes = row_sizes([column], len(column))
                 if len(column) and sizes[0] > _SAMPLE_BYTES:
-                    self._unread[name] = Unread(f"(not read: {sizes[0] / 1e6:,.0f} MB in one row)")
+                    self._unread[name] = Unread(f"{_NOT_READ} {sizes[0] / 1e6:,.0f} MB in one row)")
                     continue
                 values = self._values(name, column[: int((sizes.cumsum() <= _SAMPLE_BYTES).sum())])
-                self._unread[name] = Unread(max(values, key=lambda v: (may_be_content(v), v is not None), default=None))
+                example = max(values, key=lambda v: (may_be_content(v), v is not None), default=None)
+                self._unread[name] = Unread(example)
+                if name in self._texts and self._may_be_evidence(name, example):
+                    self.used.append(name)
+
+    def _may_be_evidence(self, name: str, example: Any) -> bool:
+        """Whether its values could show that the records need it. Large ones are taken for data of another kind."""
+        is_small = not str(example).startswith(_NOT_READ) and len(str(example)) < _MOST_EVIDENCE_CHARACTERS
+        has_text = not isinstance(example, list) or not any(isinstance(item, float) for item in example)
+        is_needed = may_be_needed(name, example, "text" if self._is_text else "chat")
+        return is_small and has_text and is_needed and not self._is_ignored(name)
 
     def items(self, batches: Iterable[pa.RecordBatch], number: int) -> Iterator[Item]:
         blank = dict.fromkeys(self._names) | self._unread

@@ -14,15 +14,20 @@ from sft_core.errors import SftError, first_line
 from sft_core.stages.ingest.files import spool
 from sft_core.stages.ingest.files.inputs import InputFile, Part, Piece
 from sft_core.stages.ingest.files.streams import OpenFile
-from sft_core.stages.ingest.formats import columnar, json_readers, sniff, tables, texts, tmx
+from sft_core.stages.ingest.formats import columnar, excel, json_readers, markup, sniff, tables, texts, tmx
 from sft_core.stages.ingest.formats.headers import find_header, numbered_header
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.values import Item
 
-_TEXT_READERS = {"text": texts.read_text, "paragraphs": texts.read_paragraphs, "lines": texts.read_each_line}
+_TEXT_READERS = {
+    "text": texts.read_text,
+    "paragraphs": texts.read_paragraphs,
+    "lines": texts.read_each_line,
+    "exchanges": texts.read_exchanges,
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     format: Format | None
     encoding: str | None
@@ -30,6 +35,8 @@ class ReadOptions:
     src_lang: str | None
     trg_lang: str | None
     realign: bool | None
+    config: str | None
+    pretemplated: bool | None
 
 
 class Reader:
@@ -46,6 +53,7 @@ class Reader:
         self._fetched = 0
         self.counts_objects = False
         """Whether the file has neither lines nor rows to number its records by."""
+        self.has_header = False
 
     def items(self) -> Iterator[Item]:
         part = spool.part_of(self._piece)
@@ -53,7 +61,7 @@ class Reader:
             with self._explained():
                 yield from self._items()
             return
-        self.counts_objects, self._ledger.lines = part.counts_objects, part.lines
+        self.counts_objects, self.has_header, self._ledger.lines = part.counts_objects, part.has_header, part.lines
         for warning in part.warnings:
             self._ledger.warn(warning)
         place = self._piece.transformed or self._piece.spool
@@ -73,7 +81,12 @@ class Reader:
             head = self._decode_head(opened, self._file)[1]
             bytes_per_character = 0 if opened.is_compressed else len(opened.head) / max(len(head), 1)
             for start, batches in spool.write_batches(place, self._file.size, self._items(), bytes_per_character):
-                part = Part(batches=batches, counts_objects=self.counts_objects, warnings=self._ledger.warnings)
+                part = Part(
+                    batches=batches,
+                    counts_objects=self.counts_objects,
+                    has_header=self.has_header,
+                    warnings=self._ledger.warnings,
+                )
                 spool.write_part(place, start, part)
 
     def _needs_spool(self, opened: OpenFile) -> bool:
@@ -102,7 +115,8 @@ class Reader:
         return fetched
 
     def _items(self) -> Iterator[Item]:
-        form = self._options.format
+        options = self._options
+        form: str | None = options.format
         opened = OpenFile(self._file, self._count, is_named_text=form is not None)
         # One `format` on a recipe can reach Parquet files too, which it could never read. Plain text takes anything.
         if form not in _TEXT_READERS:
@@ -113,6 +127,13 @@ class Reader:
         elif form == "arrow":
             if self._takes_whole_file():
                 yield from columnar.read_arrow(opened.seekable_stream(), self._mapper)
+        elif form == "excel":
+            if self._takes_whole_file():
+                self.has_header = options.header is not False
+                file = opened.seekable_stream(buffer_bytes=1 << 20)
+                yield from excel.read_workbook(
+                    file, self._file.name, options.config, self.has_header, self._mapper.recognises, self._ledger
+                )
         else:
             yield from self._text_items(opened)
 
@@ -137,16 +158,24 @@ class Reader:
         if form == "json":
             self.counts_objects = True
             return json_readers.read_values(opened.text(encoding), name, self._mapper.accepts, self._ledger)
-        if form == "tmx":  # Where the first bytes say nothing, the file's own declaration names its encoding.
+        if form in ("tmx", "xml"):  # Where the first bytes say nothing, the file's own declaration names its encoding.
             stream = opened.stream() if encoding == "utf-8" else opened.text(encoding)
-            return tmx.read_tmx(stream, name, options.src_lang, options.trg_lang)
+            if form == "tmx":
+                return tmx.read_tmx(stream, name, options.src_lang, options.trg_lang)
+            self.counts_objects = True
+            return markup.read_xml(stream, name)
+        if form == "yaml":
+            self.counts_objects = True
+            return markup.read_yaml(opened.text(encoding), name)
+        if form == "markdown":
+            return markup.read_markdown(opened.text(encoding), name)
         if form not in ("csv", "tsv"):
             return _TEXT_READERS[form](opened.text(encoding), name)
         delimiter = "\t" if form == "tsv" else None
         if options.header is False:
             header = numbered_header(head, delimiter)
         else:
-            header = find_header(head, delimiter, self._mapper.recognises)
+            header, self.has_header = find_header(head, delimiter, self._mapper.recognises), True
         return (
             tables.read_table(opened.text(encoding, keep_line_ends=True), header, name, self._ledger) if header else ()
         )
@@ -165,8 +194,10 @@ class Reader:
         form = sniff.text_format(head, name, self._mapper.recognises)
         if form == "text" and self._options.header is False:
             return "csv"
-        if form == "text" and (doubt := sniff.doubt_about_text(head, name)):
-            self._ledger.warn(f"{name} is trained as one plain text, but {doubt} If it is text, set format: text.")
+        if form == "exchanges" and self._options.pretemplated is not None:
+            return "text"
+        if form == "text":
+            sniff.check_is_prose(head, name)
         return form
 
     def _lines_of_piece(self, stream: IO[bytes]) -> Iterator[Item]:

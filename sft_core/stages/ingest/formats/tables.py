@@ -4,7 +4,7 @@
 """
 
 import csv
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO
@@ -18,14 +18,24 @@ from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item, too_large
 
 def read_table(stream: IO[str], header: Header, name: str, ledger: Ledger) -> Iterator[Item]:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    names = [column for column in header.names if column]
-    if twice := [column for column in names if names.count(column) > 1]:
-        raise SftError(f'{name}:{header.line}: two columns are called "{twice[0]}". Rename one.')
+    check_names(header.names, f"{name}:{header.line}")
     lines = _Lines(stream)
     above = [line for line in list(islice(lines, header.line))[:-1] if line.strip(DELIMITERS + " \r\n")]
     if above:
         ledger.warn(f"skipped {len(above)} line(s) above the header of {name}.")
     return _Table(lines, header, name, ledger).items()
+
+
+def check_names(names: list[str], origin: str) -> None:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise SftError(
+            f'{origin}: two columns are called "{twice[0]}". Rename one, or set header: false if it has none.'
+        )
+
+
+def named_cells(names: list[str], cells: list[str]) -> dict[str, str]:
+    named = enumerate(zip(names, cells, strict=False))
+    return {key or f"Unnamed: {index}": cell for index, (key, cell) in named if key or cell}  # As in pandas.
 
 
 class _Table:
@@ -49,7 +59,7 @@ class _Table:
                     yield number, row, self._lines.size
 
     def _next_row(self) -> dict[str, str] | None:
-        """None for a blank line."""
+        """None for a line that is no row."""
         try:
             cells = next(self._reader)
         except csv.Error:
@@ -65,8 +75,14 @@ class _Table:
             self._lines.retry_after_first()
         if not self._fits(cells):
             raise self._invalid_row(cells, first_line)
-        named = enumerate(zip(self._header.names, cells, strict=False))
-        return {key or f"Unnamed: {index}": cell for index, (key, cell) in named if key or cell}  # As in pandas.
+        return None if self._is_header_again(cells) else named_cells(self._header.names, cells)
+
+    def _is_header_again(self, cells: list[str]) -> bool:
+        """As where files were joined."""
+        names = self._header.names
+        if not self._header.line or names[-1] not in cells[-1]:
+            return False
+        return [cell.lstrip("\ufeff").strip().strip('"') for cell in cells] == names
 
     def _fits(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not any(cells[len(self._header.names) :])

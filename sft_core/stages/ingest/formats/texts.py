@@ -1,13 +1,17 @@
 """Streams plain text: whole, by paragraph or by line, or as two files of aligned lines."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby, islice, zip_longest
 from typing import IO
 
 from sft_core.errors import SftError
+from sft_core.stages.ingest.schemas.rendered import read_chat
 from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item
 
 DOCUMENT_LINES = 1000
+_OPENING = re.compile(r"(?:<[^<>\s]{1,30}>|\[INST\]){1,2}+(?:system|user)?|[^:：\n]{1,20}[:：]|\S.{0,19}")
+_CONTINUES_A_CHAT = re.compile(r"(?i)user|human")
 
 
 def read_text(stream: IO[str], name: str) -> Iterator[Item]:
@@ -19,11 +23,15 @@ def read_text(stream: IO[str], name: str) -> Iterator[Item]:
 
 
 def read_each_line(stream: IO[str], name: str) -> Iterator[Item]:
-    return ((number, {"text": line}, len(line)) for number, line in enumerate(_lines(stream, name), 1) if line.strip())
+    return (
+        (number, {"text": line}, len(line))
+        for number, line in enumerate(limited_lines(stream, name), 1)
+        if line.strip()
+    )
 
 
 def read_paragraphs(stream: IO[str], name: str) -> Iterator[Item]:
-    for blank, run in groupby(enumerate(_lines(stream, name), 1), key=lambda pair: not pair[1].strip()):
+    for blank, run in groupby(enumerate(limited_lines(stream, name), 1), key=lambda pair: not pair[1].strip()):
         lines, size = [], 0
         for number, line in () if blank else run:
             lines.append((number, line))
@@ -34,11 +42,30 @@ def read_paragraphs(stream: IO[str], name: str) -> Iterator[Item]:
             yield lines[0][0], {"text": "\n".join(line for _, line in lines)}, size
 
 
+def read_exchanges(stream: IO[str], name: str) -> Iterator[Item]:
+    """Rendered chats, one after another. The next opens as the first does, once a chat has its answer."""
+    lines, start, size, opening, needs_gap = list[str](), 0, 0, None, False
+    for number, line in enumerate(limited_lines(stream, name), 1):
+        if opening is None and (found := _OPENING.match(line)):
+            opening, needs_gap = found[0], _CONTINUES_A_CHAT.search(found[0]) is not None
+        is_apart = not needs_gap or len(lines) == 1 or (lines and not lines[-1].strip())
+        if lines and opening and line.startswith(opening) and is_apart and read_chat("\n".join(lines)):
+            yield start, {"text": "\n".join(lines).rstrip()}, size
+            lines, size = [], 0
+        if lines or line.strip():
+            start, size = start if lines else number, size + len(line) + 1
+            lines.append(line)
+        if size > MAX_RECORD_BYTES:
+            raise _too_large(f"{name}:{start}", "Put a blank line between its chats.")
+    if lines:
+        yield start, {"text": "\n".join(lines).rstrip()}, size
+
+
 def read_aligned(src: IO[str], trg: IO[str], names: tuple[str, str]) -> Iterator[Item]:
     """A document ends at a line that is blank in both files, or after DOCUMENT_LINES lines."""
 
     def pairs() -> Iterator[tuple[int, str, str]]:
-        for number, pair in enumerate(zip_longest(_lines(src, names[0]), _lines(trg, names[1])), 1):
+        for number, pair in enumerate(zip_longest(limited_lines(src, names[0]), limited_lines(trg, names[1])), 1):
             if None in pair and (pair[0] or pair[1] or "").strip():
                 short, long = names if pair[0] is None else reversed(names)
                 remedy = "Give both files equal line counts, or set realign: true"
@@ -63,7 +90,7 @@ def read_unaligned(src: IO[str], trg: IO[str], names: tuple[str, str]) -> Iterat
         yield 1, {"src": sides[0], "trg": sides[1], "group": names[0]}, sum(map(len, sides))
 
 
-def _lines(stream: IO[str], name: str) -> Iterator[str]:
+def limited_lines(stream: IO[str], name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES + 1), ""), 1):
         if len(line) > MAX_RECORD_BYTES:
             raise _too_large(f"{name}:{number}", "Break the line up.")

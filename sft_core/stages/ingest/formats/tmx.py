@@ -5,20 +5,13 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 from sft_core.errors import RecordError, SftError
+from sft_core.stages.ingest.formats.markup import tag_of
 from sft_core.stages.ingest.languages import language_name
-from sft_core.stages.ingest.values import Item
+from sft_core.stages.ingest.values import Item, Translation
 
 _LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _FORMATTING = ("bpt", "ept", "ph", "it", "ut")
 """These hold the markup of the document that was translated, and no text."""
-
-
-class Translation(dict[str, Any]):
-    """The fields of a unit, which also knows its languages."""
-
-    def __init__(self, fields: dict[str, Any], languages: tuple[str, str]) -> None:
-        super().__init__(fields)
-        self.languages = languages
 
 
 def read_tmx(stream: IO[Any], name: str, src_lang: str | None, trg_lang: str | None) -> Iterator[Item]:
@@ -26,9 +19,9 @@ def read_tmx(stream: IO[Any], name: str, src_lang: str | None, trg_lang: str | N
     try:
         for event, element in ElementTree.iterparse(stream, ("start", "end")):
             if event == "start":
-                file_language = element.get("srclang", "") if _tag(element) == "header" else file_language
-                body = element if _tag(element) == "body" else body
-            elif _tag(element) == "tu":
+                file_language = element.get("srclang", "") if tag_of(element) == "header" else file_language
+                body = element if tag_of(element) == "body" else body
+            elif tag_of(element) == "tu":
                 number += 1
                 yield number, *_unit(element, element.get("srclang", file_language), src_lang, trg_lang)
                 (element if body is None else body).clear()
@@ -37,13 +30,13 @@ def read_tmx(stream: IO[Any], name: str, src_lang: str | None, trg_lang: str | N
 
 
 def _unit(unit: ElementTree.Element, source: str, src_lang: str | None, trg_lang: str | None) -> tuple[Any, int]:
-    variants = [variant for variant in unit if _tag(variant) == "tuv"]
+    variants = [variant for variant in unit if tag_of(variant) == "tuv"]
     texts = {variant.get(_LANG, variant.get("lang", "")): _segment(variant) for variant in variants}
     try:
         src, trg = _direction(list(texts), source, src_lang, trg_lang)
     except RecordError as error:
         return error, 0
-    notes = {_tag(note): note.text for note in unit if _tag(note) in ("note", "prop")}
+    notes = {tag_of(note): note.text for note in unit if tag_of(note) in ("note", "prop")}
     metadata = notes | dict(unit.attrib) | {code: text for code, text in texts.items() if code not in (src, trg)}
     fields = {"src": texts[src], "trg": texts[trg]} | ({"metadata": metadata} if metadata else {})
     return Translation(fields, (language_name(src) or src, language_name(trg) or trg)), len(texts[src] + texts[trg])
@@ -77,16 +70,12 @@ def _chosen(codes: list[str], wanted: str | None) -> str | None:
 
 def _segment(variant: ElementTree.Element) -> str:
     """On one line, since the sides of a parallel record must have as many."""
-    text = "".join(_text(child) for child in variant if _tag(child) == "seg")
+    text = "".join(_text(child) for child in variant if tag_of(child) == "seg")
     return " ".join(line.strip() for line in text.split("\n")).strip()
 
 
 def _text(element: ElementTree.Element) -> str:
     inner = [
-        ("" if _tag(child) in _FORMATTING else "".join(child.itertext())) + (child.tail or "") for child in element
+        ("" if tag_of(child) in _FORMATTING else "".join(child.itertext())) + (child.tail or "") for child in element
     ]
     return (element.text or "") + "".join(inner)
-
-
-def _tag(element: ElementTree.Element) -> str:
-    return element.tag.rpartition("}")[2]

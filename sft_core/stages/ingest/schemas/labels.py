@@ -1,18 +1,20 @@
-"""Flags that mark a message or a record as one not to train on."""
+"""Flags that mark a record, a message or a span of an answer as one not to train on."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
+from sft_core.data.evidence import Evidence, hashed
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.schemas.unused import Keys
-from sft_core.stages.ingest.values import plain_name
+from sft_core.stages.ingest.values import plain_name, structure_of
 
 UNDESIRABLE = "undesirable"
 _WEIGHTS = ("loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 _TRAIN_IF_TRUE = (*_WEIGHTS, "loss", "train", "training", "trainable", "compute_loss", "label", "review_result")
 _TRAIN_IF_FALSE = ("masked", "mask", "deleted")
-RECORD_LABELS = ("label", "correct", "train", "kto_tag", "desirable", "is_correct", "weight", "loss_weight")
-_NUMBERS_MEAN_MORE = ("label", "correct", "train")
-"""On a record, 0 and 1 may be classes, options or folds here."""
+_MAY_BE_A_CLASS = ("label", "correct", "is_correct")
+_FEW_ANSWERS = 20
+_VALUES, _ANSWERS = "values of the label ", "answers by the label "
 
 
 def truth_of(value: Any) -> bool | None:
@@ -22,10 +24,43 @@ def truth_of(value: Any) -> bool | None:
 
 
 def record_label(key: str, value: Any) -> bool | None:
-    """Whether a column of RECORD_LABELS says that the record is good. None if its value is no such label."""
-    if plain_name(key) in _NUMBERS_MEAN_MORE and plain_name(value) not in ("true", "false"):
-        return None
-    return truth_of(value)
+    """Whether a column that is known as `desirable` says that the record is good. None if its value is no verdict."""
+    if plain_name(key) == "train" and plain_name(value) not in ("true", "false"):
+        return None  # A number is a fold.
+    return False if plain_name(value) == "-1" else truth_of(value)
+
+
+def stated_label(key: str, value: Any) -> bool:
+    """Of the column that the user calls `desirable`."""
+    verdict = {"yes": True, "good": True, "no": False, "bad": False, "-1": False}.get(
+        plain_name(value), truth_of(value)
+    )
+    if verdict is None:
+        raise RecordError("invalid_field", f'"{key}" must be true or false, or 1 or 0. Filter by others with `where`.')
+    return verdict
+
+
+def note_label(key: str, value: Any, answer: str, evidence: Evidence) -> None:
+    if plain_name(key) in _MAY_BE_A_CLASS and isinstance(value, str | int | float) and value != "":
+        verdict = record_label(key, value)
+        if verdict is not None or plain_name(value).isdecimal():
+            evidence.tally(_VALUES + key, "-1" if plain_name(value) == "-1" else str(verdict))
+            evidence.tally(_ANSWERS + key, f"{hashed(answer.strip().lower())} {verdict}")
+
+
+def labels_that_are_classes(evidence: Evidence) -> list[str]:
+    """Those that have more values than a verdict has, or where a few answers recur, each always with one label."""
+    found = []
+    for name, values in evidence.tallies.items():
+        if name.startswith(_VALUES) and values and values.keys() & {"False", "-1"}:
+            key = name.removeprefix(_VALUES)
+            pairs, labels_of = evidence.tallies[_ANSWERS + key] or Counter(), defaultdict(set)
+            for answer, label in map(str.split, pairs):
+                labels_of[answer].add(label)
+            few_recur = 0 < len(labels_of) <= min(_FEW_ANSWERS, values.total() / 2)
+            if "None" in values or len(values) > 2 or (few_recur and len(labels_of) == len(pairs)):
+                found.append(key)
+    return sorted(found)
 
 
 def take_flags(keys: Keys, is_answer: bool) -> bool:
@@ -42,3 +77,25 @@ def take_flags(keys: Keys, is_answer: bool) -> bool:
             keys.take(name)
             is_trained = is_trained and says_train
     return is_trained
+
+
+def take_spans(keys: Keys, text: str) -> list[tuple[str, bool]] | None:
+    """From axolotl's `train_detail`, whose offsets count characters and include the end. The rest is context."""
+    details = keys.take("train_detail", "train_details")
+    if not details:
+        return None
+    spans, position = [], 0
+    for start, end, is_trained in sorted(map(_span, structure_of(details, "train_detail", list))):
+        if not position <= start <= min(end, len(text)):
+            detail = f"a span of train_detail, {start} to {end}, overlaps another or lies outside the answer."
+            raise RecordError("invalid_field", f"{detail} Count characters from 0, with the end included.")
+        spans += [(text[position:start], False), (text[start : end + 1], is_trained)]
+        position = end + 1
+    return [span for span in [*spans, (text[position:], False)] if span[0]]
+
+
+def _span(detail: Any) -> tuple[int, int, bool]:
+    match detail:
+        case {"begin_offset": int(start), "end_offset": int(end), "train": flag} if truth_of(flag) is not None:
+            return start, end, bool(truth_of(flag))
+    raise RecordError("invalid_field", "each item of train_detail needs begin_offset, end_offset and train. Add them.")

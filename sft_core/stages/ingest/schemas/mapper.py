@@ -1,58 +1,67 @@
 """Makes records of objects, and accounts for each of their fields. One file may mix schemas."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from sft_core.config.fields import ALIASES
+from sft_core.config.fields import ALIASES, FIELD_OF
+from sft_core.data.advice import Advice, as_yaml
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import Message, Record
+from sft_core.data.records import Record
 from sft_core.errors import RecordError
-from sft_core.stages.ingest import advice, paths
-from sft_core.stages.ingest.files.marked_splits import METADATA, pin_of
-from sft_core.stages.ingest.schemas.labels import RECORD_LABELS, UNDESIRABLE, record_label
+from sft_core.stages.ingest import paths
+from sft_core.stages.ingest.files.marked_splits import METADATA
+from sft_core.stages.ingest.schemas import labels, unused_content
+from sft_core.stages.ingest.schemas.choices import option_columns, options_in_columns
+from sft_core.stages.ingest.schemas.common_fields import add_common_fields
 from sft_core.stages.ingest.schemas.matching import Match, Matcher
-from sft_core.stages.ingest.schemas.messages import ROLES, MessageReader, is_chat
-from sft_core.stages.ingest.schemas.parts import read_parts
+from sft_core.stages.ingest.schemas.messages import ROLES, MessageReader, is_chat, is_message
+from sft_core.stages.ingest.schemas.options import MapOptions
 from sft_core.stages.ingest.schemas.shapes import Fields
-from sft_core.stages.ingest.schemas.tools import read_tools
-from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields, is_metadata, leaves
-from sft_core.stages.ingest.values import Unread, lines_of, plain_data, plain_name, structure_in, structure_of
+from sft_core.stages.ingest.schemas.unused import UnusedFields, is_metadata, is_row_number, leaves
+from sft_core.stages.ingest.values import ShapeError, Translation, Unread, lines_or_json, plain_name, structure_in
 
-_KNOWN_NAMES = {*(name for names in ALIASES.values() for name in names), *RECORD_LABELS, *METADATA}
-_MOST_SHAPES = 256
-_SWITCH = re.compile(r"[A-Za-z_-]{0,12}")
-"""A `reasoning` column can also say on, off or high."""
+AdviseOnField = Callable[[str, dict[str, Any], Match], list[Advice]]
+"""Gets the path of an unused field, and the object that has it."""
+_KNOWN_NAMES = {*(name for field, names in ALIASES.items() for name in names if field != "media"), *METADATA}
+_OTHER_ANSWER = re.compile("chosen|rejected|preferred")
 
 
 class Mapper:
     """For the objects of one source."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        columns: Mapping[str, str],
-        roles: Mapping[str, str],
-        system: str | None = None,
-        prompt: str | None = None,
-        ignore: Iterable[str] = (),
-        also_used: Sequence[str] = (),
+        self, options: MapOptions, ledger: Ledger, kept: Sequence[str] = (), filtered_by: Sequence[str] = ()
     ) -> None:
-        """`also_used` are the columns and paths that other settings read."""
+        """`kept` and `filtered_by` are the columns and paths that `keep` and `where` read."""
         self.needs_all_columns = False
-        self._also_used, self._also_used_names = also_used, set(map(plain_name, also_used))
-        self._ledger, self._system = ledger, system
-        self.unused = UnusedFields(ignore, ledger)
-        self._matcher = Matcher(columns, prompt, self.unused.is_ignored)
-        self._read_messages = MessageReader(roles, self.unused)
-        self._named = [*self._matcher.columns.values(), *self._matcher.placeholders]
-        self._paths = [name for name in self._named if "." in name or name == "*"]
-        self._explained: dict[tuple[str, ...], RecordError] = {}
+        self.advise: AdviseOnField = lambda *_: []
+        self.unused = UnusedFields(options.ignore or (), ledger)
+        self._options, self._ledger = options, ledger
+        self._filtered_by = set(map(plain_name, filtered_by))
+        self._also_used, self._also_used_names = [*kept, *filtered_by], {*map(plain_name, kept), *self._filtered_by}
+        columns = {FIELD_OF.get(field, field): names for field, names in options.columns.items()}
+        answer = columns.get("completion")
+        self._answer_parts = answer if isinstance(answer, list) else []
+        one_each = {field: name if isinstance(name, str) else " + ".join(name) for field, name in columns.items()}
+        self._matcher = Matcher(one_each, options.prompt, self.unused.is_ignored)
+        self._read_messages = MessageReader(options.roles, self.unused)
+        self.named = [name for name in columns.values() if isinstance(name, str)]
+        self.named += [*self._answer_parts, *self._matcher.placeholders]
+        """The columns and paths that the settings name."""
+        self._paths = [name for name in self.named if "." in name or name == "*"]
+        self._watched: dict[str, bool] = {}
+        """Of each unused field that has had a value: whether its values are evidence."""
+        self._settled: set[str] = set()
+        """The unused fields of which no further value could tell more."""
 
     def recognises(self, keys: Iterable[str]) -> bool:
         """Whether columns of these names can make a record."""
         keys = tuple(keys)
         reachable = [path for path in self._paths if paths.first_step(keys, path)[1]]
+        if any(paths.first_step(keys, part)[0] for part in self._answer_parts):
+            reachable.append(self._matcher.columns["completion"])
         match = self._matcher.match((*keys, *reachable))
         return match is not None and match.schema.accepts is None
 
@@ -61,45 +70,57 @@ class Mapper:
         if not isinstance(value, dict):
             return is_chat(value)
         try:
-            return self._match(self._with_paths(value) if self._paths else value) is not None
+            return self._match(self._with_named_columns(value)) is not None
         except RecordError:
             return True
 
-    def may_use(self, column: str) -> bool:
-        named = (*self._named, *self._also_used)
+    def may_use(self, column: str, others: Iterable[str]) -> bool:
+        named = (*self.named, *self._also_used)
         is_named = any(paths.first_step([column], name)[0] is not None or name.startswith("*") for name in named)
-        return (
-            self.needs_all_columns
-            or is_named
-            or (plain_name(column) in _KNOWN_NAMES and not self.unused.is_ignored(column))
-        )
+        is_known = plain_name(column) in _KNOWN_NAMES or column in option_columns(others)
+        return self.needs_all_columns or is_named or (is_known and not self.unused.is_ignored(column))
 
     def __call__(self, value: dict[str, Any]) -> list[Record]:
-        if self._paths:
-            value = self._with_paths(value)
+        written, value = value, self._with_named_columns(value)
         match = self._match(value)
         if match is None:
-            raise self._explain(value)
+            raise ShapeError("unknown_schema", "")
+        if match.media:
+            _refuse_media(value, match)
         values = {field: value[key] for field, key in match.keys.items()}
-        fields = Fields(values, match.keys, match.mapped, self._read_messages, self.unused, self._ledger.warn)
+        fields = Fields(
+            values, match.keys, match.mapped, value, self._read_messages, self.unused, self._ledger, self._options
+        )
         if match.prompt_keys:
             self._fill_prompt(fields, value, match)
+        if match.option_columns and (options := options_in_columns(value, match.option_columns)):
+            values["choices"], fields.taken = options, match.option_columns
         records = match.schema.read(fields)
-        if "split" in values or match.metadata:
-            _add_pin(records, fields, [value[key] for key in match.metadata])
-        if values or self._system is not None:
-            self._add_shared_fields(records, fields)
+        if type(written) is Translation:
+            records[0].languages = written.languages
+        if values or match.metadata or self._options.system is not None or records[0].kind == "parallel":
+            add_common_fields(records, fields, [value[key] for key in match.metadata])
         if values or (len(value) > len(match.keys) and not self._is_settled(value, match)):
-            self._account_for_the_rest(value, match, fields, records[0])
-        self._ledger.schemas[match.name] += len(records)
+            self._account_for_the_rest(written, match, fields, records[0])
+        self._ledger.schemas[fields.form or match.name] += len(records)
         for warning in match.warnings:
             self._ledger.warn(warning)
         return records
 
-    def _with_paths(self, value: dict[str, Any]) -> dict[str, Any]:
-        """Each path that the settings name becomes a column."""
-        found = {path: paths.value_at(value, path) for path in self._paths if paths.find_key(value, path) is None}
-        return value | {path: item for path, item in found.items() if item is not None}
+    def _with_named_columns(self, value: dict[str, Any]) -> dict[str, Any]:
+        """Each path that the settings name becomes a column, and so does an answer that is made of several."""
+        if "replies" in value and is_message(value):
+            return {"prompt": value}  # The root of a tree.
+        if self._paths:
+            found = {path: paths.value_at(value, path) for path in self._paths if paths.find_key(value, path) is None}
+            value = value | {path: item for path, item in found.items() if item is not None}
+        if self._answer_parts:
+            keys = [key for name in self._answer_parts if (key := paths.find_key(value, name))]
+            answer = {key.rpartition(".")[2] if key in self._paths else key: structure_in(value[key]) for key in keys}
+            value = {key: item for key, item in value.items() if key not in keys or key in self._matcher.placeholders}
+            if answer:
+                value[self._matcher.columns["completion"]] = answer
+        return value
 
     def _match(self, value: dict[str, Any]) -> Match | None:
         match = self._matcher.match(tuple(value))
@@ -128,134 +149,88 @@ class Mapper:
 
     def _fill_prompt(self, fields: Fields, value: dict[str, Any], match: Match) -> None:
         assert self._matcher.prompt is not None
-        texts = {name: lines_of(value[key], key) for name, key in match.prompt_keys.items()}
+        texts = {name: lines_or_json(value[key], key) for name, key in match.prompt_keys.items()}
         fields.values["prompt"] = self._matcher.prompt.fill(texts)
         fields.names = fields.names | {"prompt": "prompt"}
-
-    def _add_shared_fields(self, records: list[Record], fields: Fields) -> None:
-        """Those that any schema may have."""
-        group = fields.text("group") if "group" in fields.values else None
-        for record in records:
-            record.group = group or record.group
-        if records[0].kind != "chat":
-            return
-        tools = variables = None
-        if "tools" in fields.values:
-            tools = read_tools(fields.values.pop("tools"), fields.names["tools"], self.unused)
-        if written := fields.values.pop("chat_template_kwargs", None):
-            variables = plain_data(structure_of(written, "chat_template_kwargs", dict))
-        self._add_system_prompt(records, fields)
-        self._add_reasoning(records[0], fields)
-        for record in records:
-            record.tools, record.template_kwargs = tools, variables
-
-    def _add_system_prompt(self, records: list[Record], fields: Fields) -> None:
-        if not records[0].messages or records[0].messages[0].role == "system":
-            return
-        system = self._system
-        if "system" in fields.values:
-            system = self._system_text(fields.values.pop("system"), fields.names["system"]) or system  # Blank is none.
-        for record in records if system is not None else ():
-            record.messages.insert(0, Message("system", str(system)))
-
-    def _system_text(self, value: Any, name: str) -> str:
-        if _is_in_parts(spelled := structure_in(value)):
-            value = spelled
-        if isinstance(value, dict):  # Gemini's is a message.
-            keys = Keys(value)
-            keys.take("role")
-            value = keys.take("parts", "text", "content") or ""
-            self.unused.note_all(keys.unused(), name)
-        return read_parts(value, name, self.unused).text if _has_objects(value) else lines_of(value, name)
-
-    def _add_reasoning(self, record: Record, fields: Fields) -> None:
-        if "reasoning" not in fields.values or not record.messages:
-            return
-        answer, written = record.messages[-1], fields.values["reasoning"]
-        has_its_own = "reasoning_content" in (answer.extra or {}) or answer.content.lstrip().startswith("<think>")
-        is_thought = "reasoning" in fields.mapped or (isinstance(written, str) and not _SWITCH.fullmatch(written))
-        if answer.role == "assistant" and is_thought and not has_its_own and (text := fields.text("reasoning")):
-            answer.extra = (answer.extra or {}) | {"reasoning_content": text}
+        if fields.names.get("choices") in match.prompt_keys.values():
+            del fields.values["choices"]
 
     def _is_settled(self, value: dict[str, Any], match: Match) -> bool:
         """Whether its other fields can tell nothing new, as holds for nearly all records after the first."""
         has_nulls = len(value) > len(match.keys) + len(match.other_keys)
-        return not (match.labels or has_nulls) and self.unused.settled.issuperset(match.other_keys)
+        return not (match.labels or has_nulls) and self._settled.issuperset(match.other_keys)
 
-    def _account_for_the_rest(self, value: dict[str, Any], match: Match, fields: Fields, record: Record) -> None:
-        labels = self._check_labels(value, match) if record.kind != "text" else []
-        left_over = [fields.names[field] for field in fields.values if fields.names[field] in value]
-        used = {*match.prompt_keys.values(), *labels}
+    def _account_for_the_rest(self, written: dict[str, Any], match: Match, fields: Fields, record: Record) -> None:
+        value = fields.whole
+        used = {*match.prompt_keys.values(), *fields.taken, *self._check_labels(match, fields, record)}
+        left_over = [name for field in fields.values if (name := fields.names.get(field)) in value]
         nulls = [key for key, item in value.items() if item is None and plain_name(key) not in _KNOWN_NAMES]
         for key in (*match.other_keys, *left_over, *nulls):
+            if key in used or key in self._settled:
+                continue
             if plain_name(key) in self._also_used_names:
-                self.unused.settled.add(key)
-            if key in used or key in self.unused.settled:
+                self._settled.add(key)
                 continue
             steps = (paths.first_step([key], path) for path in (*self._paths, *self._also_used))
             inside = [rest for root, rest in steps if root and rest]
             for path, item in paths.beside(value[key], inside, key) if inside else [(key, value[key])]:
-                self._note_unused(path, item, value, match, record)
+                if path not in self._settled:
+                    self._note_unused(path, item, partial(self.advise, path, written, match), match, record)
 
-    def _check_labels(self, value: dict[str, Any], match: Match) -> list[str]:
+    def _check_labels(self, match: Match, fields: Fields, record: Record) -> list[str]:
         """Returns the keys that were read as labels."""
-        verdicts = {key: record_label(key, value[key]) for key in match.labels}
+        verdicts: dict[str, bool | None] = {}
+        if "desirable" in fields.values:
+            key = fields.names["desirable"]
+            verdicts[key] = labels.stated_label(key, fields.values.pop("desirable"))
+        for key in match.labels if record.kind != "text" else ():
+            if key in self._options.class_labels or plain_name(key) in self._filtered_by or key in fields.taken:
+                continue
+            answer = record.messages[-1].content if record.messages else ""
+            labels.note_label(key, fields.whole[key], answer, self._ledger.evidence)
+            verdicts[key] = labels.record_label(key, fields.whole[key])
         for key, is_good in verdicts.items():
             if is_good is False:
-                detail = f'"{key}" marks it as bad. If that column means something else, set ignore: [{key}].'
-                raise RecordError(UNDESIRABLE, detail)
-        return [key for key, is_good in verdicts.items() if is_good]
+                ignore = as_yaml([*(self._options.ignore or ()), key])
+                remedy = "" if "desirable" in match.mapped else f" If it means something else, set ignore: {ignore}."
+                raise RecordError(labels.UNDESIRABLE, f'"{key}" marks it as bad.{remedy}')
+        return [key for key, is_good in verdicts.items() if is_good] + list(self._options.class_labels)
 
-    def _note_unused(self, path: str, item: Any, value: dict[str, Any], match: Match, record: Record) -> None:
-        if path in self.unused.settled:
-            return
+    def _note_unused(
+        self, path: str, item: Any, advise: Callable[[], list[Advice]], match: Match, record: Record
+    ) -> None:
         item = item.example if isinstance(item, Unread) else item
-        name = path.rpartition(".")[2]
-        is_other_answer = match.name == "preference" and re.search("chosen|rejected|preferred", plain_name(path))
-        if is_metadata(name) or is_other_answer or advice.is_row_number(path, item):
-            self.unused.note(path, item, None)
+        is_other_answer = match.name == "preference" and _OTHER_ANSWER.search(plain_name(path))
+        is_plain = is_other_answer or is_row_number(path, item) or self.unused.is_ignored(path)
+        if path not in self._watched and item not in (None, "", [], {}):
+            self._watched[path] = not is_plain and unused_content.may_be_needed(path, item, record.kind)
+        is_watched = self._watched.get(path, False)
+        if is_plain or (is_metadata(path.rpartition(".")[2]) and not is_watched):
+            self.unused.note(path, item)
         elif _repeats(item, record):
-            self.unused.note(path, item, None)
-            self.unused.settled.discard(path)
+            if path not in self._ledger.unused_fields:
+                self.unused.note(path, item)
+                self.unused.settled.discard(path)
         else:
-            self.unused.note(path, item, advice.for_unused(path, item, list(value), match))
-
-    def _explain(self, value: dict[str, Any]) -> RecordError:
-        """The first record of a shape speaks for all, since finding advice is slow."""
-        keys = tuple(key for key, item in value.items() if item is not None)
-        if keys not in self._explained:
-            if len(self._explained) >= _MOST_SHAPES:
-                self._explained.clear()
-            self._explained[keys] = advice.for_unknown(value, self._matcher, _would_read)
-        return RecordError(self._explained[keys].reason, self._explained[keys].detail)
-
-
-def _add_pin(records: list[Record], fields: Fields, metadata: list[Any]) -> None:
-    if pin := pin_of(fields.values.get("split")):
-        del fields.values["split"]
-    for inner in metadata:
-        pin = pin or pin_of(inner.get("split") if isinstance(inner, dict) else None)
-    for record in records:
-        record.pin = pin
+            self.unused.note(path, item, advise, is_warned=not is_metadata(path.rpartition(".")[2]))
+            if is_watched:
+                trusts_names = not match.mapped if record.kind == "text" else match.schema.takes_prompt
+                trusts_names = trusts_names and not match.prompt_keys
+                unused_content.note_field(path, item, record, trusts_names, self._ledger.evidence)
+                if trusts_names and match.schema.needs == {"input", "completion"} and "system" not in match.keys:
+                    unused_content.note_task(path, item, self._ledger.evidence)
+        if path in self.unused.settled and not is_watched:
+            self._settled.add(path)
 
 
-def _would_read(value: Any, columns: dict[str, str]) -> bool:
-    """Whether advice is right: with these columns and no other setting, the object gives a record."""
-    mapper = Mapper(Ledger(), columns, {})
-    try:
-        return mapper.accepts(value) and bool(mapper(value))
-    except RecordError as error:
-        return error.reason in ("unknown_role", UNDESIRABLE)
-
-
-def _has_objects(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
-
-
-def _is_in_parts(value: Any) -> bool:
-    """Any other JSON in a cell is the system prompt itself."""
-    parts = value.get("parts", []) if isinstance(value, dict) else value
-    return _has_objects(parts) and all(isinstance(part, dict) and "text" in part for part in parts)
+def _refuse_media(value: dict[str, Any], match: Match) -> None:
+    """Without it, the answer would be trained on a question that cannot be answered."""
+    for key in match.media if match.name != "text" else ():
+        item = value[key].example if isinstance(value[key], Unread) else value[key]
+        if item and not isinstance(item, bool) and item != "[]":
+            raise ShapeError(
+                "unsupported_content", f'"{key}" names an image, a video or a sound. Only text is supported.'
+            )
 
 
 def _repeats(value: Any, record: Record) -> bool:
@@ -265,4 +240,8 @@ def _repeats(value: Any, record: Record) -> bool:
         lines = (line.strip() for text in texts for line in text.split("\n"))
         if all(line in value for line in lines):
             return True
-    return all(isinstance(leaf, str) and (leaf.strip() in texts or leaf in ROLES) for leaf in leaves(value))
+    asked = "\n".join(message.content for message in record.messages if not message.train)
+    return all(
+        isinstance(leaf, str) and (leaf.strip() in texts or leaf in ROLES or (" " in leaf and leaf.strip() in asked))
+        for leaf in leaves(value)
+    )

@@ -8,12 +8,14 @@ from sft_core.config.fields import ALIASES, FIELD_OF
 from sft_core.config.prompt import Prompt
 from sft_core.stages.ingest.files.marked_splits import METADATA
 from sft_core.stages.ingest.paths import find_key, first_step
-from sft_core.stages.ingest.schemas.labels import RECORD_LABELS
-from sft_core.stages.ingest.schemas.shapes import SCHEMAS, Schema
+from sft_core.stages.ingest.schemas.choices import option_columns
+from sft_core.stages.ingest.schemas.shapes import PROMPT_FIELDS, SCHEMAS, Schema
 from sft_core.stages.ingest.values import plain_name
 
 _KNOWN_AS = {"conversations": "sharegpt", "instruction/output": "alpaca", "instruction/response": "alpaca"}
-_OPTIONAL = {"history", "input", "reasoning", "system", "tools"}
+_OPTIONAL = {"history", "input", "reasoning", "system", "tools", "choices"}
+_OF_ANY_SCHEMA = ("desirable", "media")
+_INSTRUCTIONS = ("instruction", "prompt")
 
 
 class Match(NamedTuple):
@@ -24,7 +26,9 @@ class Match(NamedTuple):
     mapped: set[str]
     prompt_keys: dict[str, str]
     """The key of each placeholder, if the `prompt` setting writes the user turn."""
+    option_columns: list[str]
     labels: list[str]
+    media: list[str]
     other_keys: list[str]
     metadata: list[str]
     """Those of the others that may hold the record's split."""
@@ -56,22 +60,30 @@ class Matcher:
         name = schema.name.format_map({"prompt": "prompt"} | {field: plain_name(key) for field, key in found.items()})
         warnings = self._warnings(schema, mapped, is_prompted, candidates)
         if is_prompted and schema.takes_prompt:
-            found = {field: key for field, key in found.items() if field not in ("prompt", "input", "dialogue")}
+            found = {field: key for field, key in found.items() if field not in (*PROMPT_FIELDS, "dialogue")}
         else:
             prompt_keys, chosen = {}, set(mapped)
         others = [key for key in keys if key not in (*found.values(), *prompt_keys.values())]
-        labels = list(filter(self._is_label, others))
+        free = [key for key in others if not self._is_ignored(key)]
+        labels = [] if "desirable" in mapped else [key for key in free if plain_name(key) in ALIASES["desirable"]]
+        media = [key for key in free if plain_name(key) in ALIASES["media"]]
+        options = option_columns(free) if "completion" in schema.needs and "choices" not in found else []
         metadata = [key for key in others if plain_name(key) in METADATA and not self._is_ignored(f"{key}.split")]
-        return Match(schema, _KNOWN_AS.get(name, name), found, chosen, prompt_keys, labels, others, metadata, warnings)
-
-    def _is_label(self, key: str) -> bool:
-        return plain_name(key) in RECORD_LABELS and not self._is_ignored(key)
+        name = _KNOWN_AS.get(name, name)
+        return Match(schema, name, found, chosen, prompt_keys, options, labels, media, others, metadata, warnings)
 
     def _candidates(self, keys: tuple[str, ...], mapped: dict[str, str]) -> dict[str, list[str]]:
         """For each field that the user did not map, the keys that have one of its names."""
         by_name = {plain_name(key): key for key in reversed(self._free_keys(keys, mapped))}
         options = {field: [by_name[name] for name in names if name in by_name] for field, names in ALIASES.items()}
-        return {field: found for field, found in options.items() if found and field not in self.columns}
+        unmapped = {field: keys for field, keys in options.items() if field not in (*self.columns, *_OF_ANY_SCHEMA)}
+        # An instruction and a question are two parts of a prompt, and so are an input and its context.
+        prompts, inputs = unmapped.get("prompt", []), unmapped.get("input", [])
+        if prompts and plain_name(prompts[0]) in _INSTRUCTIONS:
+            unmapped["question"] = [key for key in prompts if plain_name(key) not in _INSTRUCTIONS]
+            unmapped["prompt"] = [key for key in prompts if plain_name(key) in _INSTRUCTIONS]
+        unmapped |= {"input": inputs[:1], "context": inputs[1:]}
+        return {field: found for field, found in unmapped.items() if found}
 
     def _free_keys(self, keys: tuple[str, ...], mapped: dict[str, str]) -> list[str]:
         paths = [key for field, key in mapped.items() if field != "group"] + self.placeholders
@@ -85,9 +97,9 @@ class Matcher:
         may do without them.
         """
         absent = self.columns.keys() - mapped.keys()
-        can_be_mistaken = schema.takes_prompt or schema.name in ("text", "tree")
+        can_be_mistaken = schema.takes_prompt or schema.name in ("text", "tree", "token ids")
         lacks_content = bool(absent - _OPTIONAL) or self._ignores_prompt(schema, is_prompted)
-        return "group" in absent or (can_be_mistaken and lacks_content)
+        return bool(absent & {"group", "desirable"}) or (can_be_mistaken and lacks_content)
 
     def _ignores_prompt(self, schema: Schema, is_prompted: bool) -> bool:
         return bool(self.placeholders) and not (is_prompted and schema.takes_prompt)

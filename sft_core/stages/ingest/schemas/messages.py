@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sft_core.config.fields import ALIASES, ALIASES_IN_MESSAGE
 from sft_core.data.records import Message
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.paths import rows_of_columns
-from sft_core.stages.ingest.schemas.labels import take_flags
+from sft_core.stages.ingest.schemas.labels import take_flags, take_spans
 from sft_core.stages.ingest.schemas.parts import Content, as_json, has_parts, read_parts
-from sft_core.stages.ingest.schemas.tools import read_calls
-from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields
-from sft_core.stages.ingest.values import plain_name, structure_in, structure_of, text_of
+from sft_core.stages.ingest.schemas.tools import read_calls, results_in_order
+from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields, is_bookkeeping
+from sft_core.stages.ingest.values import ShapeError, json_of, plain_name, structure_in, structure_of, text_of
 
 _CALL, _DEVELOPER, _REASONING = "function_call", "developer", "reasoning"
 _PLAIN_ROLES = ("system", "user", "assistant", "tool")
@@ -24,10 +25,8 @@ ROLES = {
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
     _REASONING: _REASONING,
 }
-ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
-_ASKING_KEYS = ("human", "user", "input", "instruction", "prompt", "question", "query")
-_ANSWERING_KEYS = ("assistant", "gpt", "bot", "output", "response", "answer", "completion")
+ROLE_KEYS = ALIASES_IN_MESSAGE["role"]
+_CONTENT_KEYS, _ASKING_KEYS, _ANSWERING_KEYS = map(ALIASES_IN_MESSAGE.__getitem__, ("content", "prompt", "completion"))
 
 
 def is_message(value: Any) -> bool:
@@ -35,11 +34,23 @@ def is_message(value: Any) -> bool:
         return False
     names = {plain_name(key): item for key, item in value.items()}
     has_role = any(not isinstance(names[key], list) for key in ROLE_KEYS if key in names)
-    return has_role and not names.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls"))
+    return has_role and not names.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls", "observation"))
 
 
 def is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
+def is_json_answer(value: Any) -> bool:
+    """Whether an object is an answer to be written as JSON, and no wrapper around the answer's text."""
+    return isinstance(value, dict) and not (
+        {"parts", "answer_start", "aliases", "spans"} & value.keys() or _is_text(value)
+    )
+
+
+def _is_text(value: dict[str, Any]) -> bool:
+    content = [key for key in value if key not in ("type", "content_type") and not is_bookkeeping(key)]
+    return len(content) == 1 and content[0] in _CONTENT_KEYS
 
 
 class MessageReader:
@@ -59,12 +70,12 @@ class MessageReader:
                     continue
             messages += self._read(item, path)
             is_plain = False
-        return messages if is_plain else _join_turns(messages)
+        return messages if is_plain else results_in_order(_join_turns(messages))
 
     def _read(self, item: Any, path: str) -> list[Message]:
         item = structure_in(item)
         if not isinstance(item, dict):
-            raise RecordError("invalid_field", f'"{path}" must be a list of objects with a role and content.')
+            raise ShapeError("invalid_field", f'"{path}" must be a list of objects with a role and content.')
         keys = Keys(item)
         is_pair = any(name in keys for name in (*_ASKING_KEYS, "assistant")) and keys.peek(*ROLE_KEYS, "type") is None
         messages = self._pair(keys, path) if is_pair else self._message(keys, path)
@@ -73,7 +84,9 @@ class MessageReader:
 
     def _pair(self, keys: Keys, path: str) -> list[Message]:
         messages = [Message("system", text_of(system, "system"))] if (system := keys.take("system")) else []
-        messages.append(Message("user", text_of(keys.take(*_ASKING_KEYS), "human")))
+        question = text_of(keys.take(*_ASKING_KEYS), "human")
+        more = [text_of(keys.take(name), name) for name in ALIASES["input"] if name in keys]
+        messages.append(Message("user", "\n".join(filter(None, [question, *more]))))
         if (answer := keys.take(*_ANSWERING_KEYS)) is not None:
             messages.append(self._answer(keys, self._content(answer, f"{path}.assistant"), path))
         return messages
@@ -85,9 +98,15 @@ class MessageReader:
         if role == _REASONING:
             thought = self._content(keys.take(*_CONTENT_KEYS, "summary") or "", f"{path}.content")
             return [self._answer(keys, Content(reasoning=thought.text), path)]
+        if role == "tool" and "parameters" in keys and "observation" in keys:  # ChatGLM3 has both in one turn.
+            call = {"name": keys.peek("name"), "arguments": keys.take("parameters")}
+            calls, result = read_calls(call, path, self._unused), as_json(keys.take("observation"))
+            names = _names(keys)
+            return [self._answer(keys, Content(calls=calls), path), Message("tool", result, False, names)]
         name = next((name for name in _CONTENT_KEYS if name in keys), "content")
         written = keys.take(*_CONTENT_KEYS, *(["output"] if role == "tool" else []))
         if role == "assistant":
+            written = json_of(written) if is_json_answer(written) else written
             return [self._answer(keys, self._content("" if written is None else written, f"{path}.{name}"), path)]
         if role == "tool" and written is not None and not has_parts(written):
             written = as_json(written)
@@ -99,11 +118,10 @@ class MessageReader:
             keys.take("type")
         written = keys.take(*ROLE_KEYS) or keys.take("type") or ("user" if "parts" in keys else None)
         if written is None:
-            raise RecordError("missing_field", f'a message in "{path}" has no role. Its keys: {", ".join(keys.left)}.')
+            raise ShapeError("missing_field", f'a message in "{path}" has no role. Its keys: {", ".join(keys.left)}.')
         written = text_of(written, "role")
         if plain_name(written) not in self._roles:
-            meaning = "user" if plain_name(written) in ("customer", "client", "patient", "person") else "assistant"
-            raise RecordError("unknown_role", f'unknown role "{written}". Map it with roles: {{{written}: {meaning}}}.')
+            raise ShapeError("unknown_role", f'unknown role "{written}".')
         return self._roles[plain_name(written)]
 
     def _content(self, value: Any, path: str) -> Content:
@@ -136,13 +154,19 @@ class MessageReader:
             extra["tool_calls"] = calls
         if content.results:
             raise RecordError("unsupported_content", "an answer holds a tool's result. Give that a message of its own.")
-        return Message("assistant", content.text, take_flags(keys, is_answer=True), extra or None)
+        answer = Message("assistant", content.text, take_flags(keys, is_answer=True), extra or None)
+        spans = take_spans(keys, content.text) or content.spans
+        if answer.train and not all(is_trained for _, is_trained in spans):
+            answer.train = any(is_trained for _, is_trained in spans)
+            answer.spans = spans if answer.train else None
+        return answer
 
     def _context(self, keys: Keys, role: str, content: Content) -> list[Message]:
         """Anthropic, Gemini and Bedrock send the results of tools inside a user message."""
         if content.calls or content.reasoning:
             raise RecordError("unsupported_content", f"a {role} message holds a call or reasoning. Only answers can.")
         take_flags(keys, is_answer=False)
+        keys.take("train_detail")
         if content.results and not content.text:
             return content.results
         extra = _names(keys)
@@ -177,7 +201,8 @@ def _join_turns(messages: list[Message]) -> list[Message]:
         before, after = last.extra or {}, message.extra or {}
         calls = before.get("tool_calls", []) + after.get("tool_calls", [])
         extra = before | after | ({"tool_calls": calls} if calls else {})
-        joined[-1] = Message("assistant", last.content + message.content, last.train, extra or None)
+        spans = last.spans or message.spans  # Only one of them has text.
+        joined[-1] = Message("assistant", last.content + message.content, last.train, extra or None, spans=spans)
     return joined
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from sft_core.data.records import Message
 from sft_core.errors import RecordError
+from sft_core.stages.ingest.schemas.labels import take_flags
 from sft_core.stages.ingest.schemas.tools import read_calls
 from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields
 from sft_core.stages.ingest.values import plain_data, plain_name, text_of
@@ -28,13 +29,26 @@ class Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    spans: list[tuple[str, bool]] = field(default_factory=list)
+    """Its text by part, each with whether a flag of its own lets it be trained."""
+
+    def add_text(self, text: str, is_trained: bool = True) -> None:
+        text = _gap(self.text, text) + text
+        self.text += text
+        self.spans.append((text, is_trained))
+
+
+def _gap(before: str, after: str) -> str:
+    """Parts are paragraphs, unless their own spaces or punctuation join them, as around a citation."""
+    is_joined = not before or not after or before[-1].isspace() or after[0].isspace() or after[0] in ".,;:!?)"
+    return "" if is_joined else "\n"
 
 
 def read_parts(parts: list[Any], path: str, unused: UnusedFields) -> Content:
     content = Content()
     for part in parts:
         if not isinstance(part, dict):
-            content.text += text_of(part, path)
+            content.add_text(text_of(part, path))
             continue
         keys = Keys(part)
         written, kind = _kind_of(keys)
@@ -42,10 +56,13 @@ def read_parts(parts: list[Any], path: str, unused: UnusedFields) -> Content:
         if kind == "text":
             is_thought = keys.peek("thought") in (True, False) and keys.take("thought")
             text = text_of(keys.take(*_TEXT_KEYS), "text")
-            content.reasoning += text if is_thought else ""
-            content.text += "" if is_thought else text
+            if is_thought:
+                content.reasoning += _gap(content.reasoning, text) + text
+            else:
+                content.add_text(text, take_flags(keys, is_answer=True))
         elif kind == "reasoning":
-            content.reasoning += _thought(keys.take(written, *_TEXT_KEYS), f"{path}.{written}", unused)
+            text = _thought(keys.take(written, *_TEXT_KEYS), f"{path}.{written}", unused)
+            content.reasoning += _gap(content.reasoning, text) + text
         elif kind == "call":
             content.calls += read_calls(_payload(keys, written, *_TEXT_KEYS), path, unused)
         elif kind == "result":
@@ -80,7 +97,8 @@ def _kind_of(keys: Keys) -> tuple[str, str]:
     else:
         written = next((name for name in _KINDS if name in keys), next(iter(keys.unused()), "text"))
     if written not in _KINDS:
-        raise RecordError("unsupported_content", f'a message has a part of type "{written}". Only text is supported.')
+        detail = f'a message has a part of type "{written}". Only text is supported: remove it in a transform.'
+        raise RecordError("unsupported_content", detail)
     return written, _KINDS[written]
 
 
@@ -110,12 +128,12 @@ def _result(value: Any, path: str, unused: UnusedFields) -> Message:
     names = {"name": keys.take("name"), "tool_call_id": keys.take("tool_use_id", "tooluseid", "tool_call_id", "id")}
     result = keys.take("content", "response", "output", "result", "value", "text")
     if isinstance(result, list) and all(isinstance(block, dict) and _is_block(block) for block in result):
-        text = "".join(_block_text(block, f"{path}.content", unused) for block in result)
+        text = read_parts([_block_text(block, f"{path}.content", unused) for block in result], path, unused).text
     else:
         text = "" if result is None else as_json(result)
     for flag in ("is_error", "status"):  # The text says what went wrong.
         if flag in keys:
-            unused.note(f"{path}.{flag}", keys.take(flag), None)
+            unused.note(f"{path}.{flag}", keys.take(flag))
     unused.note_all(keys.unused(), path)
     return Message("tool", text, False, {key: text_of(item, key) for key, item in names.items() if item} or None)
 

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
+from sft_core.config.fields import HINTS
+from sft_core.data.advice import Advice
 from sft_core.data.ledger import Ledger, UnusedField, storable
 from sft_core.stages.ingest.values import MAX_DEPTH, plain_name
 
@@ -21,7 +23,7 @@ def _words(text: str) -> frozenset[str]:
 _BOOKKEEPING = _words(
     "id ids idx uid uuid guid qid pid index key no hash md5 sha sha256 checksum signature timestamp time date datetime "
     "created updated modified at ts version url uri link offset start end length len count tokens size seed "
-    "annotations logprobs control point"
+    "annotations logprobs control point toks parse"
 )
 """A field whose name ends in one of these is an id, a time or a measure, wherever it stands."""
 _DESCRIPTIONS = _words(
@@ -40,14 +42,29 @@ def words_of(name: str) -> list[str]:
 
 
 @lru_cache(maxsize=4096)
-def is_metadata(name: str, of_record: bool = True) -> bool:
+def may_be_called(path: str, *fields: str) -> bool:
+    """Whether a name has a word that hints at one of these fields. CoT is one word, and answerKey is two."""
+    words = {plain_name(path), *words_of(path), *words_of(path.lower())}
+    words -= {"a", "q"} if len(words_of(path.rpartition(".")[2])) > 1 else set()
+    return any(not words.isdisjoint(HINTS[field]) for field in fields)
+
+
+@lru_cache(maxsize=4096)
+def is_bookkeeping(name: str) -> bool:
     words = words_of(name)
-    if not words:
+    if not words or (words[-1] in ("key", "index", "idx") and words[0] in ("answer", "correct", "label", "gold")):
         return False
-    is_bookkeeping = words[-1] in _BOOKKEEPING or words[0] in ("id", "num", "n")
-    if words[-1] in ("key", "index", "idx") and words[0] in ("answer", "correct", "label", "gold"):
-        return False
-    return is_bookkeeping or (of_record and words[-1] in _DESCRIPTIONS)
+    return words[-1] in _BOOKKEEPING or words[0] in ("id", "num", "n")
+
+
+@lru_cache(maxsize=4096)
+def is_metadata(name: str) -> bool:
+    return is_bookkeeping(name) or not _DESCRIPTIONS.isdisjoint(words_of(name)[-1:])
+
+
+def is_row_number(name: str, value: Any) -> bool:
+    """pandas writes its index as a column with no name."""
+    return name.startswith("Unnamed: ") and str(value).strip().isdecimal()
 
 
 def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -79,8 +96,10 @@ class UnusedFields:
         forms = ("{}", "{}.*", "*.{}")
         return any(fnmatchcase(path, form.format(pattern)) for pattern in self._patterns for form in forms)
 
-    def note(self, path: str, value: Any, advice: str | None) -> None:
-        """With no advice, the field is listed and never warned of. No value of an ignored one is kept."""
+    def note(
+        self, path: str, value: Any, advise: Callable[[], list[Advice]] | None = None, is_warned: bool = True
+    ) -> None:
+        """With nothing to `advise`, the field is listed and never warned of. No value of an ignored one is kept."""
         if path in self.settled:
             return
         found, name = self._ledger.unused_fields, storable(path)
@@ -92,10 +111,11 @@ class UnusedFields:
             self.settled.add(path)
             return
         example = _example(self._without_ignored(value, path) if self._patterns else value)
-        unused = UnusedField(example, storable(advice) if advice and may_be_content(value) else None)
+        advice = advise() if advise and may_be_content(value) else None
+        unused = UnusedField(example, advice, is_warned and advice is not None)
         if unused.tells_more_than(found.get(name)):
             found[name] = unused
-        if unused.advice or (unused.example and not advice):
+        if unused.advice is not None or (unused.example and not advise):
             self.settled.add(path)
 
     def _without_ignored(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -112,8 +132,7 @@ class UnusedFields:
     def note_all(self, fields: dict[str, Any], inside: str) -> None:
         """What is left of a message, a part or a call, once its known keys are taken."""
         for key, value in fields.items():
-            advice = "Only a message's role, text, reasoning, calls and weight are read."
-            self.note(f"{inside}.{key}", value, None if is_metadata(key, False) else advice)
+            self.note(f"{inside}.{key}", value, None if is_bookkeeping(key) else list)
 
 
 class Keys:

@@ -13,6 +13,8 @@ from tests.stages.encode.templates.audit import Audit, tokenizer_for
 from tests.stages.encode.templates.audit_chats import CHATS
 from tests.support import trl_template
 
+pytestmark = pytest.mark.slow
+
 ORIGINALS = sorted(path for path in trl_template("any").parent.glob("*.jinja") if "_training" not in path.stem)
 TWINS = ["smollm2", "qwen2_5", "llama3", "llama3_1", "llama3_2", "gemma3", "mistral", "cohere", "phi4"]
 OTHERS = sorted(map(Path, glob.glob(os.environ.get("AUDIT_TEMPLATES", ""))))

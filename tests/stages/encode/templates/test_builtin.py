@@ -40,6 +40,7 @@ def test_there_are_the_seventeen_of_the_reference_and_plain():
     assert len(NAMES) == 17
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("tokenizer", ["gpt2", "smol", "sentencepiece"])
 def test_ids_and_labels_equal_the_reference(build, tokenizer, name):
@@ -121,6 +122,7 @@ def test_a_template_in_a_recipe_may_hold_special_tokens_as_text(build):
     assert built.rows[0]["input_ids"][0] == built.tokenizer.convert_tokens_to_ids("<|im_start|>")
 
 
+@pytest.mark.slow
 def test_a_registered_template_works_in_worker_processes_whatever_its_name(tmp_path, monkeypatch):
     monkeypatch.setattr("sft_core.stages.encode.templates.builtin._templates", {})
     register_template("my_llama2", Template(prefix=["{{system}}"], prompt=["Q: {{query}} A: "], system="S", sep=["|"]))

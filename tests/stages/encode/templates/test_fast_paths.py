@@ -49,12 +49,14 @@ def assert_paths_agree(tokenizer, source, chats):
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokenizer", "template"), PAIRS)
 @given(chats=st.lists(conversations, min_size=1, max_size=4))
 def test_the_fast_path_equals_the_plain_one_on_any_unicode(tokenizer, template, chats):
     assert_paths_agree(tokenizer, trl_template(template).read_text(), chats)
 
 
+@pytest.mark.slow
 def test_filling_a_shape_equals_rendering_under_every_family():
     (encoder, _), ask = encoders("smol", trl_template("smollm2").read_text()), Message("user", "Which fruit?")
     messages = [
@@ -80,6 +82,7 @@ def test_filling_a_shape_equals_rendering_under_every_family():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokenizer", "template"), PAIRS)
 def test_real_chats_take_the_fast_path_and_agree(tokenizer, template, monkeypatch):
     records = read_jsonl(shared("data/conversation_moss_en_zh.jsonl.gz"))[::12]
@@ -105,6 +108,7 @@ def test_text_of_every_utf8_length_is_masked_without_offsets(tokenizer, monkeypa
     assert (found.tokens.tolist(), found.seams.tolist()) == (expected.tokens.tolist(), expected.seams.tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "expression",
     [
@@ -122,6 +126,7 @@ def test_a_template_that_looks_at_the_text_is_rendered(expression):
     assert_paths_agree("smol", source, chats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("honest_calls", "records"), [(0, 1), (2, 1), (4, 40)])
 def test_a_partition_is_encoded_again_when_fastokens_disagrees(build, monkeypatch, honest_calls, records):
     """It goes wrong on the probe (2 calls), on a batch of one text, or after batches that passed."""

@@ -21,6 +21,7 @@ def template(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_gsm8k_ids_are_the_served_ones_and_the_answer_is_trained(build):
     path, tokenizer = shared("data/messages_gsm8k_en.jsonl.gz"), load_tokenizer("smol")
     built, records = build(sources=[path]), read_jsonl(path)
@@ -29,6 +30,7 @@ def test_gsm8k_ids_are_the_served_ones_and_the_answer_is_trained(build):
     assert built.trained == [[record["messages"][1]["content"] + "<|im_end|>"] for record in records]
 
 
+@pytest.mark.slow
 def test_bos_comes_once_when_template_and_tokenizer_both_add_it(build):
     built = build([chat("Hi", "Hello")], "llama3", template=trl_template("llama3"))
     assert built.rows[0]["input_ids"].count(built.tokenizer.bos_token_id) == 1
@@ -74,6 +76,7 @@ def test_reasoning_that_the_template_drops_is_reported(build):
     assert any("reasoning" in warning for warning in built.summary.warnings)
 
 
+@pytest.mark.slow
 def test_sentencepiece_ids_are_the_served_ones(build):
     records = [chat("Hi there", "Hello", " spaced ", "日本語\n", system="Be kind."), chat("a", "b")]
     built = build(records, "sentencepiece", template=trl_template("mistral"))
@@ -157,6 +160,7 @@ def test_the_clock_is_a_setting(build, template):
     assert build([chat("a", "b")], template=dated, template_date="2030-01-02").texts[0].startswith("02 Jan 2030")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

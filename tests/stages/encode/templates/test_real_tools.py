@@ -11,6 +11,7 @@ from tests.support import read_jsonl, shared, trl_template
 FILES = ["messages_tools_stock.jsonl", "messages_tools_retail.jsonl", "sharegpt_tools_glaive_en.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
 @pytest.mark.parametrize("file", FILES)
 def test_real_tool_data_trains_calls_and_not_results(build, file, template):
@@ -60,6 +61,7 @@ def has_all_of(messages, text):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"])
 def test_what_transformers_renders_whole_gives_its_ids_and_only_the_rest_is_in_the_ledger(build, model):
     paths, tokenizer = [shared(f"data/{file}") for file in FILES], PreTrainedTokenizerFast.from_pretrained(model)
@@ -77,6 +79,7 @@ def test_what_transformers_renders_whole_gives_its_ids_and_only_the_rest_is_in_t
     assert listed
 
 
+@pytest.mark.slow
 def test_agent_chats_under_qwen3_take_a_row_each(build):
     options = {"sources": [shared("data/messages_tools_retail.jsonl")], "max_length": 32768}
     ours, twin = (build(**options, template=trl_template(name), read=False) for name in ("qwen3", "qwen3_training"))

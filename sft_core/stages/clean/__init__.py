@@ -3,24 +3,35 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import orjson
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
 from sft_core.config.recipe import TrainOn
+from sft_core.data.advice import Advice
 from sft_core.data.hashing import key_of
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import LINE_END, Message, Record
 from sft_core.data.targets import folded
 from sft_core.errors import RecordError
 from sft_core.stages.base import RecordStage
+from sft_core.stages.clean.leftovers import (
+    Leftover,
+    check_markers,
+    leftover_warnings,
+    note_leftovers,
+    remove_leftovers,
+    usual_leftovers,
+)
+from sft_core.stages.clean.stripping import stripped
 
 _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
-_CHAT_MARKER = re.compile(r"(<s> ?)?\[INST\]|<[|｜][\w▁]+[|｜]>|<start_of_turn>|\A<s>|\A<bos>")
-_END_MARKER = re.compile(r"(<[|｜][\w▁]+[|｜]>|<end_of_turn>|<eos>)\s*\Z")
-_LAST_OF_MARKER = (">", "\n", " ")
+_INVALID_ENCODING = "invalid_encoding"
+_BAD_BYTES = re.compile("[\udc80-\udcff]+")
+_NOT_IN_CP1252 = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]")
 _CLOSING = " \t\r\n.?!。？！"
 _GREETING = re.compile(
     r"(?i)\W{0,3}(hi|hello|hey|good (morning|afternoon|evening)|hola|bonjour|hallo|ciao|olá"
@@ -42,24 +53,43 @@ class Clean(RecordStage):
     train_on: TrainOn = "all-turns"
     control_tokens: Sequence[str] = ()
     both_directions: bool | None = None
+    leftovers: tuple[Leftover, ...] = ()
+    """Learnt from the source."""
 
     def run(self, batches: Iterable[list[Record]], ledger: Ledger) -> Iterator[list[Record]]:
         for records in batches:
             kept = []
+            if self.pretemplated is None:
+                note_leftovers(records, ledger)
             for record in records:
                 try:
+                    if self.leftovers:
+                        remove_leftovers(record, self.leftovers, ledger)
                     if record.kind == "chat":
                         self._chat(record, ledger)
                     elif record.kind == "text":
                         self._text(record, ledger)
-                    else:
+                    elif record.kind == "parallel":
                         self._parallel(record, ledger)
-                    record.digest = self._digest(record)
+                    record.digest = self._digest(record, ledger)
                     record.openings = _openings(record)
                     kept.append(record)
                 except RecordError as error:
                     ledger.reject(record, error)
             yield kept
+
+    def revised(self, totals: Ledger) -> Self:
+        named = [*self.strip, *self.control_tokens]
+        check_markers(totals, named)
+        usual = usual_leftovers(totals, named)
+        return self if usual == self.leftovers else replace(self, leftovers=usual)
+
+    def warnings(self, totals: Ledger) -> Iterable[str]:
+        yield from leftover_warnings(
+            totals, self.strip, [*self.control_tokens, *(left.text for left in self.leftovers)]
+        )
+        if count := totals.counts[_INVALID_ENCODING]:
+            yield f"{count:,} record(s) are not valid Unicode. Name the file's own, as in encoding: cp1252."
 
     def _chat(self, record: Record, ledger: Ledger) -> None:
         messages = record.messages
@@ -67,11 +97,12 @@ class Clean(RecordStage):
         is_prompted = self.train_on == "everything" and all(message.role != "user" for message in messages)
         last_answer, has_unprompted_answer = -1, False
         for index, message in enumerate(messages):
-            message.content = text = _strip(message.content, self.strip, ledger)
+            if message.spans:
+                message.spans = [(stripped(piece, self.strip, ledger), train) for piece, train in message.spans]
+                message.content = "".join(piece for piece, _ in message.spans)
+            message.content = text = stripped(message.content, self.strip, ledger)
             if message.extra:
                 self._strip_reasoning(message.extra, ledger)
-            if text[-1:] in _LAST_OF_MARKER or text[:1] in "<[":
-                _check_markers(message, self.control_tokens, ledger)
             is_blank = not text or text.isspace()
             if not message.train:
                 # A system prompt can prompt an answer, but cannot stand in for a question that is there and empty.
@@ -94,20 +125,14 @@ class Clean(RecordStage):
 
     def _strip_reasoning(self, extra: dict[str, str], ledger: Ledger) -> None:
         if "reasoning_content" in extra:
-            extra["reasoning_content"] = _strip(extra["reasoning_content"], self.strip, ledger)
+            extra["reasoning_content"] = stripped(extra["reasoning_content"], self.strip, ledger)
 
     def _text(self, record: Record, ledger: Ledger) -> None:
         (message,) = record.messages
         if self.pretemplated:
-            text = _strip(message.content, [string for string in self.strip if not _TAG.fullmatch(string)], ledger)
+            text = stripped(message.content, [string for string in self.strip if not _TAG.fullmatch(string)], ledger)
         else:
-            text = _strip(message.content, self.strip, ledger)
-            marker = _CHAT_MARKER.search(text[:2000]) or _END_MARKER.search(text[-40:])
-            if marker and marker[0].strip() not in self.control_tokens:
-                ledger.warn(
-                    f"some text holds {marker[0].strip()}, which is trained as letters. If a chat template has been "
-                    "applied to it, set pretemplated: true. If not, add the marker to strip."
-                )
+            text = stripped(message.content, self.strip, ledger)
         if not text or text.isspace():
             raise RecordError("empty_text", "the text is empty.")
         if self.max_chars and len(text) > self.max_chars:
@@ -134,7 +159,7 @@ class Clean(RecordStage):
 
     def _lines(self, message: Message, ledger: Ledger) -> list[str]:
         """Stripped line by line, so that a line that becomes empty keeps its place."""
-        return [_strip(line, self.strip, ledger) for line in LINE_END.split(message.content)]
+        return [stripped(line, self.strip, ledger) for line in LINE_END.split(message.content)]
 
     @cached_property
     def _prompt_key(self) -> str:
@@ -142,7 +167,7 @@ class Clean(RecordStage):
         key = key_of(self.prompt, self.system, self.src_lang, self.trg_lang)
         return key_of(key, "both directions") if self.both_directions else key
 
-    def _digest(self, record: Record) -> bytes:
+    def _digest(self, record: Record, ledger: Ledger) -> bytes:
         """The hashes of the content, the group and the user turns. With no such turn, all the text stands for them.
 
         Sides and samples follow from the first two, so what they hash can never change.
@@ -151,7 +176,9 @@ class Clean(RecordStage):
         if record.kind == "text":
             content: object = [("fragment" if record.is_cut_short else "text", messages[0].content, True, None)]
         else:
-            content = [(m.role, m.content, m.train, m.extra and _dump(m.extra)) for m in messages]
+            content = record.tokens or [
+                (m.role, m.spans or m.content, m.train, m.extra and _dump(m.extra)) for m in messages
+            ]
         prompt: object = record.kind == "parallel" and self._prompt_key
         if record.languages or record.template_kwargs:
             prompt = [prompt, record.languages, _dump(record.template_kwargs)]
@@ -161,10 +188,20 @@ class Clean(RecordStage):
             group = orjson.dumps(record.group or asked)
             return xxh3_128_digest(whole) + xxh3_64_digest(group) + xxh3_64_digest(_loosely(asked))
         except orjson.JSONEncodeError:  # Readers pass bytes that are not UTF-8 on as lone surrogates.
-            raise RecordError(
-                "invalid_encoding",
-                "the text is not valid Unicode. For a file in a legacy encoding, name it: --encoding cp1252, say.",
-            ) from None
+            raise _invalid_encoding(record, ledger) from None
+
+
+def _invalid_encoding(record: Record, ledger: Ledger) -> RecordError:
+    """Accents stand alone among Latin letters, and the bytes of other scripts come in runs."""
+    ledger.counts[_INVALID_ENCODING] += 1
+    detail = "the text is not valid Unicode. Name a legacy encoding with --encoding."
+    runs = [run for message in record.messages for run in _BAD_BYTES.findall(message.content)]
+    if runs and max(map(len, runs)) <= 2 and not _NOT_IN_CP1252.search("".join(runs)):
+        advice = Advice("If the file comes from Windows in a Western language", {"encoding": "cp1252"})
+        ledger.advice[detail := f"{detail} {advice}"] = [advice]
+    else:
+        detail += " It may be gbk, shift_jis or cp1251."
+    return RecordError(_INVALID_ENCODING, detail)
 
 
 def _asked(record: Record) -> list[str]:
@@ -206,55 +243,6 @@ def _nothing_to_train(has_unprompted_answer: bool) -> RecordError:
     if has_unprompted_answer:
         return RecordError("empty_prompt", "the prompt is empty or missing. Fill it in, or set train_on: everything.")
     return RecordError("no_answer", "there is no answer to train on. A chat needs a prompt, then an answer.")
-
-
-def _strip(text: str, unwanted: Sequence[str], ledger: Ledger) -> str:
-    for string in unwanted:
-        if string in text:
-            break
-    else:
-        return text
-    ledger.stripped.update({string: text.count(string) for string in unwanted if string in text})
-    if "</s>" in unwanted and "</s>" in text and "<s>" not in unwanted and "<s>" in text:
-        ledger.warn(
-            "stripping </s> leaves <s> open in some text. If they are HTML tags, set strip: []. "
-            'If they are markers, set strip: ["<s>", "</s>"].'
-        )
-    return strip_all(text, unwanted)
-
-
-def _check_markers(message: Message, real: Sequence[str], ledger: Ledger) -> None:
-    """A control token in a message stays text. At its very edge, that is seldom what was meant."""
-    marker = _END_MARKER.search(message.content[-40:]) if message.train else _CHAT_MARKER.match(message.content)
-    if marker is None or marker[0].strip() in real:
-        return
-    if message.train:
-        ledger.warn(
-            f"some answers end with {marker[0].strip()}, which is trained as letters before the real stop token. "
-            f'Remove it with strip: ["</s>", "{marker[0].strip()}"].'
-        )
-    else:
-        ledger.warn(
-            f"some prompts start with {marker[0]}, as if a chat template had been applied already. It is applied "
-            "again around them. Remove the markers with strip, or join prompt and answer as a pretemplated text."
-        )
-
-
-def strip_all(text: str, unwanted: Sequence[str]) -> str:
-    """Remove strings until none is left, even those that a removal forms, in linear time."""
-    for string in unwanted:
-        text = text.replace(string, "")
-    if not any(string in text for string in unwanted):
-        return text
-    kept: list[str] = []
-    targets = [list(string) for string in unwanted]
-    for character in text:
-        kept.append(character)
-        for target in targets:
-            if character == target[-1] and kept[-len(target) :] == target:
-                del kept[-len(target) :]
-                break
-    return "".join(kept)
 
 
 def _dump(value: object) -> str:

@@ -1,0 +1,22 @@
+"""The settings that say how objects become records."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapOptions:
+    columns: dict[str, str | list[str]]
+    roles: dict[str, str]
+    system: str | None
+    prompt: str | None
+    ignore: list[str] | None
+    pretemplated: bool | None
+    src_lang: str | None
+    trg_lang: str | None
+    where: str | None
+    class_labels: tuple[str, ...] = ()
+    """Learnt from the source: the columns that are named like a verdict, and are none."""
+    reads_transcripts: bool = False
+    """Learnt from the source: whether most of its texts are turns under plain labels, such as Q: and A:."""
+    options_from_one: bool = False
+    """Learnt from the source: whether an answer of 1 names the first option."""
