@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint bench gpu-check install
+.PHONY: demo test test-quick lint bench gpu-check install
 
 demo: .venv/.train
 	rm -rf out/demo
@@ -11,6 +11,9 @@ demo: .venv/.train
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
