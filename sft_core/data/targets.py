@@ -30,9 +30,9 @@ class Targets(NamedTuple):
 
 
 def folded(text: str) -> bytes:
-    """Without its case, its white space and the variant forms of its characters."""
+    """Without its case, its white space and the way that its accents are encoded."""
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).casefold()
+        text = "".join(unicodedata.normalize("NFC", text).casefold().split())
     return text.encode(errors="surrogatepass").translate(_TO_LOWER, _SPACES)
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -63,6 +65,19 @@ def test_public_text_gets_the_ids_of_the_published_file(tmp_path, name):
     ours = Engine((tmp_path / "tokenizer.json").read_text("utf-8")).ids(texts)
     theirs = published.encode_batch_fast(texts, add_special_tokens=False)
     assert [text[:80] for row, text in enumerate(texts) if ours[row].tolist() != theirs[row].ids] == []
+
+
+@cache
+def fast_and_published():
+    text = Path(tokenizer_path("smol"), "tokenizer.json").read_text("utf-8")
+    return Engine(text), Tokenizer.from_str(text)
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from([*" \n\t\u3000'.1²٣½aé日", "'s", "'ll", "<|im_end|>"]), max_size=12).map("".join))
+def test_the_fast_engine_splits_digits_as_the_published_file_does(text):
+    engine, published = fast_and_published()
+    assert engine._fast.encode(text).ids == published.encode(text).ids
 
 
 def test_smollm2_keeps_its_digits_step_in_a_build_and_in_the_saved_tokenizer(build):

@@ -27,7 +27,8 @@ from sft_core.stages.encode.tokens.widths import BYTE_SPELLINGS, CHARACTER, toke
 Parts = list[str]
 """The text of a row, cut into an odd number of parts: untrained, trained, untrained and so on."""
 
-_PROBE = "He's said:  1234567 ≠ 3.14!\r\n\n\t Ünï e\u0301 日本語です。 Привет 👩‍🔬 \n x  "
+_PROBE = "He's said:  1234567 ≠ 3.14!\r\n\n\t Ünï e\u0301 日本語です。 Привет 👩‍🔬 \n x  1\n\n2 ²  "
+_GPT2_WITH_DIGITS_APART = r" ?\p{L}+|'(?:[stmd]|re|ve|ll)| ?[^\s\p{L}\p{N}]+|\p{N}|\s+(?![^\s\p{N}])|\s+"
 _AUDIT_TOKENS = 1 << 18
 _AUDIT_CHARACTERS = 4096
 """Of a longer text only the start is audited, since it could be most of the work."""
@@ -39,7 +40,7 @@ class Engine:
         self.real_tokens = real_tokens
         tokenizer_json = _made_ordinary(tokenizer_json, real_tokens) if real_tokens else tokenizer_json
         with ThreadPoolExecutor(1) as thread:  # fastokens loads without the GIL.
-            loading = thread.submit(fastokens.Tokenizer.from_json_str, tokenizer_json) if fast else None
+            loading = thread.submit(_load_fast, tokenizer_json) if fast else None
             self._plain = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._plain.post_processor = None  # It would trim spaces off the offsets.
         self._lock = threading.Lock()
@@ -238,6 +239,22 @@ def _made_ordinary(tokenizer_json: str, tokens: tuple[str, ...]) -> str:
     for token in described["added_tokens"]:
         token["special"] = token["special"] and token["content"] not in tokens
     return orjson.dumps(described).decode()
+
+
+def _load_fast(tokenizer_json: str) -> Any:
+    """fastokens takes three times as long over a step that splits off digits as over one pattern that does so too."""
+    described = orjson.loads(tokenizer_json) if '"Digits"' in tokenizer_json else {}
+    match (described.get("pre_tokenizer") or {}).get("pretokenizers"):
+        case [{"type": "Digits", "individual_digits": True}, {"use_regex": True, "add_prefix_space": False} as last]:
+            split = {
+                "type": "Split",
+                "pattern": {"Regex": _GPT2_WITH_DIGITS_APART},
+                "behavior": "Isolated",
+                "invert": False,
+            }
+            described["pre_tokenizer"]["pretokenizers"] = [split, last | {"use_regex": False}]
+            tokenizer_json = orjson.dumps(described).decode()
+    return fastokens.Tokenizer.from_json_str(tokenizer_json)
 
 
 def _fast_ids(fast: Any, texts: Sequence[str], as_text: bool) -> Rows:
