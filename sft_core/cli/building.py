@@ -31,11 +31,12 @@ def init(given: RecipeValues, force: Overwrite = False) -> None:
     from sft_core.store import outputs
 
     skip_slow_imports()
-    path = given.values.get("out", "recipe.yaml")
+    path = given.options.get("out", "recipe.yaml")
     folder, name = outputs.folder_and_name(path)
     if not force:
         outputs.claim(folder, [name])  # A recipe is there to be edited, so not even one of ours is overwritten.
-    draft = draft_recipe(given.values | {"out": f"{path.rpartition('.')[0] or path}-dataset"}, first_recipe.ask)
+    dataset = given.in_file.get("out", f"{os.path.splitext(path)[0]}-dataset")
+    draft = draft_recipe(given.values | {"out": dataset}, first_recipe.ask)
     show_preview(first_rows(draft.recipe(), 1), as_json=False)
     folder.write(name, first_recipe.recipe_text(draft).encode())
     out = terminal.make_console()

@@ -131,15 +131,16 @@ def _recipe_values(
 ) -> "RecipeValues":
     given = {name: value for name, value in locals().items() if value is not None and name in Recipe.model_fields}
     given |= {name: _pairs(given[name], f"--{name[:-1]}") for name in ("columns", "roles") if name in given}
-    values = (read_recipe_file(recipe) if recipe else {}) | given | ({"sources": inputs} if inputs else {})
-    if not values.get("sources"):
+    in_file = read_recipe_file(recipe) if recipe else {}
+    if not (inputs or in_file.get("sources")):
         raise SftError("There is nothing to read. Name an INPUT, or a --recipe that has sources.")
-    return RecipeValues(values, str(recipe or "Bad settings"))
+    return RecipeValues(in_file, given | ({"sources": inputs} if inputs else {}), str(recipe or "Bad settings"))
 
 
 class RecipeValues:
-    def __init__(self, values: dict[str, Any], where: str) -> None:
-        self.values, self._where = values, where
+    def __init__(self, in_file: dict[str, Any], options: dict[str, Any], where: str) -> None:
+        self.in_file, self.options, self._where = in_file, options, where
+        self.values = in_file | options
 
     def recipe(self, **fallbacks: Any) -> Recipe:
         return validate(Recipe, fallbacks | self.values, self._where)

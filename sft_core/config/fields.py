@@ -51,7 +51,9 @@ _NAMES = {
         "", "note notes comment comments remark remarks feedback critique reason justification original raw", False
     ),
     "media": Names(
-        "image images img image_path image_paths image_file image_url image_urls video videos audio audios", "", False
+        "image images img image_path image_paths image_file image_url image_urls video videos audio audios",
+        "imgs photo photos picture pictures pic",
+        False,
     ),
     "trg": Names("trg tgt"),
     **{name: Names(name) for name in ("history", "chosen", "dialogue", "summary", "src", "text")},

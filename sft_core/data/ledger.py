@@ -56,8 +56,8 @@ class UnusedField(NamedTuple):
         return other is None or self._rank > other._rank
 
     @property
-    def _rank(self) -> tuple[bool, bool, bool]:
-        return self.advice is not None, bool(self.advice), bool(self.example)
+    def _rank(self) -> tuple[bool, ...]:
+        return self.is_warned, self.advice is not None, bool(self.advice), bool(self.example)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """What another trainer's format left in the text: separators, stop sequences and control tokens.
 
-One record may be talking about such a mark. Where nearly all of a source's have it in the same place, it is removed.
+One record may be talking about such a mark. Where most of a source's have it in the same place, it is removed.
 """
 
 import re
@@ -16,9 +16,10 @@ from sft_core.data.records import Message, Record
 _SEPARATORS = ("\n\n###\n\n", "\n\n===\n\n", "\n###\n", "\n###", "###", " -->", "-->", " ->", "->", " =>")
 _STOP_SEQUENCES = ("\n\n###\n\n", "\n###\n", "\n###", " ###", "###", "\nEND", " END", " STOP", "\n")
 """With the separators, and a space before each answer, what OpenAI's first fine-tuning API asked for."""
-_ANSWER_ENDS = (*STOP_MARKERS, *_STOP_SEQUENCES)
+_STOP_TOKENS = tuple(marker for marker in STOP_MARKERS if marker != "</s>")  # `strip` decides on that one.
+_ANSWER_ENDS = (*_STOP_TOKENS, *_STOP_SEQUENCES)
 _CHAT_MARKER = re.compile(r"\[INST\]|<[|｜][\w▁]+[|｜]>|<start_of_turn>")
-_NEARLY_ALL, _FEWEST = 0.9, 2
+_FEWEST = 2
 _LEFTOVER, _OPENS, _HOLDS = "leftover\0", "text opens with ", "text holds "
 _RECORDS = {"prompt": "cleaned chats", "answer": "cleaned chats", "text": "cleaned texts"}
 
@@ -41,7 +42,7 @@ def note_leftovers(records: list[Record], ledger: Ledger) -> None:
         if answer.content.endswith(_ANSWER_ENDS) or answer.content[:1] == " ":
             _count("answer", answer.content, (" ",), _ANSWER_ENDS, counts)
     for text in texts:
-        _count("text", text, BOS_MARKERS, STOP_MARKERS, counts)
+        _count("text", text, BOS_MARKERS, _STOP_TOKENS, counts)
         markers = (
             found for found in _CHAT_MARKER.finditer(text, 0, 2000) if found[0] not in (*STOP_MARKERS, *BOS_MARKERS)
         )
@@ -53,7 +54,7 @@ def note_leftovers(records: list[Record], ledger: Ledger) -> None:
 def _count(part: str, text: str, starts: Sequence[str], ends: Sequence[str], counts: Counter[str]) -> None:
     if start := next(filter(text.startswith, starts), None):
         counts[f"{_LEFTOVER}{part}\0\0{start}"] += 1
-    if end := next(filter(text.rstrip().endswith, STOP_MARKERS), None) or next(filter(text.endswith, ends), None):
+    if end := next(filter(text.rstrip().endswith, _STOP_TOKENS), None) or next(filter(text.endswith, ends), None):
         counts[f"{_LEFTOVER}{part}\0end\0{end}"] += 1
 
 
@@ -67,7 +68,7 @@ def _noted(totals: Ledger) -> Iterator[tuple[Leftover, int]]:
 def usual_leftovers(totals: Ledger, handled: Sequence[str]) -> tuple[Leftover, ...]:
     """`handled` are those that the settings name. An arrow or an END may be text, so it takes two such signs."""
     counts = totals.evidence.counts
-    usual = [left for left, count in _noted(totals) if count >= max(_FEWEST, _NEARLY_ALL * counts[_RECORDS[left.part]])]
+    usual = [left for left, count in _noted(totals) if count >= _FEWEST and 2 * count > counts[_RECORDS[left.part]]]
     tokens = [left for left in usual if left.text in (*BOS_MARKERS, *STOP_MARKERS)]
     has_a_mark = any(left.text.strip() for left in usual if left not in tokens)
     is_legacy = has_a_mark and len([left for left in usual if left.part != "text"]) > 1

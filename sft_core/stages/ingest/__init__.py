@@ -125,7 +125,7 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
             self,
             class_labels=(*self.class_labels, *labels_that_are_classes(evidence)),
             options_from_one=choices.count_from_one(evidence),
-            reads_transcripts=2 * evidence.counts[rendered.TRANSCRIPTS] > totals.read,
+            reads_transcripts=2 * evidence.counts[rendered.TRANSCRIPTS] > max(totals.read, 2),
         )
         if learnt != self:
             return learnt
@@ -142,7 +142,8 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
         if not ways:
             problems.append("To use it, write it into the record with a transform.")
         ignore = Advice("If it is not needed", {"ignore": [*(self.ignore or ()), *needed]}, is_guess=bool(ways))
-        return AmbiguousError(" ".join(problems), [*ways, ignore])
+        is_about_texts = totals.schemas.keys() == {"text"} and all(map(unused_content.is_provenance, needed))
+        return AmbiguousError(" ".join(problems), [ignore, *ways] if is_about_texts else [*ways, ignore])
 
     def warnings(self, totals: Ledger) -> Iterable[str]:
         if "src_lang" in languages.defaults_in_prompt(self) and languages.is_not_japanese(totals.evidence):

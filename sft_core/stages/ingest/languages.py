@@ -109,6 +109,13 @@ def check_languages(evidence: Evidence, options: MapOptions) -> None:
     is_src_wrong = "src_lang" in defaults and is_not_japanese(evidence) and _has_words(src)
     if not (is_src_wrong or ("trg_lang" in defaults and guess_language(trg) not in (None, "English"))):
         return
+    if is_src_wrong and 3 * evidence.counts[_JAPANESE] > evidence.counts[_FOREIGN]:
+        raise AmbiguousError(
+            f"{evidence.counts[_JAPANESE]:,} documents are in Japanese, as the prompt would say, and "
+            f"{evidence.counts[_FOREIGN]:,} are not. "
+            "Give each record a src_lang and a trg_lang, or each language a source.",
+            [Advice("If all are Japanese", {"src_lang": "Japanese"}, is_guess=False)],
+        )
     found = {
         "src_lang": src_lang or (guess_language(src) if is_not_japanese(evidence) else "Japanese"),
         "trg_lang": trg_lang or guess_language(trg),

@@ -68,6 +68,14 @@ UNKNOWN = {
         {"messages": [{"role": "Gast", "content": "q #"}, {"role": "Wirt", "content": "a"}]},
         ["q 0", "a"],
     ),
+    "rules before two speakers": (
+        {
+            "messages": [
+                {"role": role, "content": text} for role, text in (("Regeln", "s"), ("Gast", "q #"), ("Wirt", "a"))
+            ]
+        },
+        ["s", "q 0", "a"],
+    ),
     "an agent who greets": (
         {"dialog": [{"speaker": s, "text": t} for s, t in (("Agent", "Hi"), ("Kunde", "q #"), ("Agent", "a"))]},
         ["Hi", "q 0", "a"],
@@ -106,17 +114,25 @@ def test_the_advice_for_a_table_with_no_header_keeps_its_first_row(read, rows, t
     assert (found.texts[0], len(found.texts)) == (texts, len(rows))
 
 
+def test_a_rendered_prompt_that_is_called_text_is_offered_as_the_prompt(read):
+    record = json.dumps({"text": "[INST] q [/INST]", "completion": "a"})
+    with pytest.raises(SftError) as stop:
+        read(record, review=True)
+    assert read(record, review=True, **advice_in(str(stop.value))[0]).texts == [["q", "a"]]
+
+
 def test_advice_keeps_the_settings_that_the_user_has(read):
     record = {"ticket": "7", "body": "q r", "reply": "a"}
     (first, *_) = advice_in(read(json.dumps(record), columns={"group": "ticket"}).ledger.losses[0].detail)
     assert first == {"columns": {"group": "ticket", "prompt": "body", "completion": "reply"}}
 
 
-@pytest.mark.parametrize("values", [(0, 5), (0.25, 0.5, 0.75), (True, False), ("ok", "ok", "poor")])
+@pytest.mark.parametrize("values", [(0, 5), (0.25, 0.5, 0.75), (False, True), ("bad", "bad", "good")])
 def test_a_filter_is_offered_only_if_it_filters(read, values):
     records = [json.dumps({"prompt": f"q{n}", "completion": "a", "rating": value}) for n, value in enumerate(values)]
     condition, _ = advice_in(read("\n".join(records)).warnings[0])
-    assert 0 < len(read("\n".join(records), **condition).records) < len(records)
+    kept = read("\n".join(records), **condition).texts
+    assert (["q0", "a"] in kept, [f"q{len(values) - 1}", "a"] in kept) == (False, True)
     assert "where" not in read(records[0]).warnings[0]
 
 

@@ -43,6 +43,10 @@ NEEDED = {
     "named as a passage": ([{"question": "Is it wet?", "passage": "It rains all day.", "answer": "yes"}], "passage"),
     "a task and no instruction": ([{"task": t, "input": f"word {t}", "output": "x"} for t in ("up", "down")], "task"),
     "a class of any name": ([{"text": text, "zq": mood} for text, mood in REVIEWS], "zq"),
+    "classes that look like ids": (
+        [{"text": text, "zq": f"K_{len(mood) + n % 2}"} for n, (text, mood) in enumerate(REVIEWS)],
+        "zq",
+    ),
     "a label beside long texts": ([{"text": "So good. " * 200, "label": 1}], "label"),
     "an object beside a text": ([{"text": "Fly to Rome.", "labels": {"city": "Rome"}}], "labels"),
 }
@@ -66,6 +70,8 @@ def test_a_field_that_the_records_need_stops_the_build_and_each_way_on_works(rea
     [
         *(sums(name) for name in ("id", "category", "notes", "explanation", "rejected_answer", "critique")),
         [{"prompt": "A joke?", "completion": f"Joke {n}", "score": n, "sampler": "ab"[n % 2]} for n in range(9)],
+        [{"question": f"Is it {n}?", "answer": "Yes", "options": {"top p": "very high"}} for n in range(9)],
+        [{"text": f"Line {n}.", "license": "ab"[n % 2], "author": "xyz"[n % 3]} for n in range(9)],
         [{"hint": f"Think of {n}.", "question": f"What is {n}?", "answer": "A number."} for n in range(9)],
         [{"text": f"Page {n}. " * 300, "site": "ab"[n % 2]} for n in range(9)],
         [{"text": f"Line {n}.", "title": f"Title {n}", "url": f"http://a.b/{n % 2}", "lang": "en"} for n in range(9)],
@@ -128,13 +134,40 @@ def test_a_label_that_is_a_class_rejects_nothing(build, label_of):
     assert "columns: {desirable: label}" in built.summary.warnings[0]
 
 
+def test_a_class_may_have_slips_and_answers_that_only_open_alike(read):
+    records = [
+        {"question": f"Is {n} odd?", "answer": f"{('No', 'Yes')[n % 2]}, {n}.", "label": n % 2} for n in range(99)
+    ]
+    records[0]["label"] = 1
+    assert len(read(lines(records), review=True).records) == 99
+
+
+@pytest.mark.parametrize("name", ["candidates", "answers"])
+def test_a_bare_letter_needs_its_options_whatever_they_are_called(read, name):
+    record = json.dumps({"question": "A metal?", name: ["Moss", "Tin"], "answer": "B"})
+    with pytest.raises(AmbiguousError, match="by a letter") as stop:
+        read(record, review=True)
+    assert read(record, review=True, **stop.value.advice[0].settings).texts == [["A metal?\nA. Moss\nB. Tin", "B"]]
+
+
+def test_a_class_beside_token_ids_stops(build):
+    with pytest.raises(AmbiguousError, match='"label" is not used'):
+        build([{"input_ids": [5, 6, 7 + n], "label": n % 2} for n in range(4)])
+
+
+def test_a_source_that_mixes_languages_is_offered_neither(build):
+    with pytest.raises(AmbiguousError, match="each language a source") as stop:
+        build([{"src": src, "trg": ENGLISH} for src in ("電車が遅れています。", "火车今天晚点了。")])
+    assert "Chinese" not in str(stop.value)
+
+
 def test_a_label_is_a_verdict_if_the_user_says_so_or_an_answer_has_both(build):
     assert len(build(parity(lambda n: n % 2), columns={"desirable": "label"}).rows) == 4
     assert len(build(parity(lambda n: n < 4)).rows) == 4
     assert len(build(parity(lambda n: n % 2), where="label = 0").rows) == 4
 
 
-@pytest.mark.parametrize("bad", [0, "0", 0.0, -1, False])
+@pytest.mark.parametrize("bad", [0, "0", 0.0, -1, False, "no", "Bad"])
 def test_a_bad_answer_is_not_trained_even_if_it_comes_first(build, bad):
     records = [{"prompt": "A metal?", "completion": c, "label": v} for c, v in (("Moss.", bad), ("Tin.", 1))]
     assert build(records).trained == [["Tin.<|im_end|>"]]

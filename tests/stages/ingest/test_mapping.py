@@ -172,5 +172,13 @@ def test_a_bad_first_item_of_a_wrapper_costs_only_itself(read):
     assert (found.texts, found.losses) == ([["q", "a"]], [(1, "unknown_schema")])
 
 
-def test_a_broken_list_of_messages_in_a_cell_gets_a_warning(read):
-    assert "looks like a list" in read(json.dumps({"prompt": json.dumps([U])[:-3], "completion": "a"})).warnings[0]
+def test_a_broken_list_of_messages_in_a_cell_is_not_trained_as_text(read):
+    broken, about = (
+        json.dumps({"prompt": p, "completion": "a"}) for p in (json.dumps([U])[:-3], f"{json.dumps([U])} Why?")
+    )
+    assert read(broken).losses == [(1, "invalid_field")]
+    assert read(broken, pretemplated=False).losses == read(about).losses == []
+
+
+def test_a_value_with_a_separator_is_not_taken_for_the_header_of_one_column(read):
+    assert read("quote\nBe bold\nRest; then run\n", "a.csv").losses == [(2, "unknown_schema"), (3, "unknown_schema")]

@@ -138,6 +138,8 @@ def test_a_workbook_past_the_limits_is_refused_under_a_cap_on_memory(tmp_path, r
         ("a.md", "# Quiz\n\n| Question | Answer |\n|:--|--:|\n| A metal? | Tin. |\n| Is it 1.50? | No |\n"),
         ("a.txt", "question|answer\n---|---\nA metal?|Tin.\nIs it 1.50?|No"),
         ("a.csv", "question,answer\nA metal?,Tin.\n\ufeffquestion,answer\nIs it 1.50?,No\n"),
+        ("a.csv", "question,answer\nA metal?,Tin.\nAnswer,Question\nNo,Is it 1.50?\n"),
+        ("a.xml", '<r><all><i question="A metal?" answer="Tin."/><i question="Is it 1.50?" answer="No"/></all></r>'),
     ],
 )
 def test_records_that_people_write_by_hand_are_read(read, name, text):
@@ -151,6 +153,12 @@ def test_records_whose_texts_hold_raw_line_breaks_are_read(read):
 def test_a_markdown_cell_may_hold_a_bar_and_a_line_break(read):
     found = read("| question | answer |\n|---|---|\n| a \\| b | c<br>d |\n| x | y | z |\n", "a.md")
     assert (found.texts, found.losses) == ([["a | b", "c\nd"]], [(4, "invalid_row")])
+
+
+def test_tags_inside_a_text_of_xml_stay(read):
+    assert read('<r><i question="q"><answer>10<sup>2</sup> m</answer></i></r>', "a.xml").texts == [
+        ["q", "10<sup>2</sup> m"]
+    ]
 
 
 def test_messages_in_xml_are_a_chat(read):

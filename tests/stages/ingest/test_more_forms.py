@@ -70,7 +70,9 @@ def test_a_tree_may_stand_at_the_top(read, wrap):
     assert read(wrap.format(json.dumps(tree))).texts == [["q", "a"], ["q", "b"]]
 
 
-@pytest.mark.parametrize("field", [{"image": "a.jpg"}, {"images": ["a.png"]}, {"video": "a.mp4"}])
+@pytest.mark.parametrize(
+    "field", [{"image": "a.jpg"}, {"images": ["a.png"]}, {"video": "a.mp4"}, {"file_name": "a.JPG"}]
+)
 def test_a_record_with_an_image_is_never_trained_as_text(build, field):
     with pytest.raises(SftError, match="Only text is supported") as stop:
         build([chat("<image>\nWhat is it?", "A hat.") | field])

@@ -54,6 +54,11 @@ BY_HAND = {
     "a heading in the answer": ("### Instruction:\nq\n### Response:\na\n### Input:\nb", ["q", "a\n### Input:\nb"]),
     "guanaco": ("### Human: q### Assistant: a### Human: r", ["q", "a"]),
     "vicuna": ("A chat between a curious user and an assistant. USER: q ASSISTANT: a</s>", ["q", "a"]),
+    "a marker in the answer": (
+        "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\nWrite <|im_start|>user so.<|im_end|>",
+        ["q", "Write <|im_start|>user so."],
+    ),
+    "lower case": ("question: q\nanswer: a", ["q", "a"]),
     "oig": ("<human>: q\n<bot>: a", ["q", "a"]),
     "plain labels": ("Question: q\nA: x\nB: y\nAnswer: A", ["q\nA: x\nB: y", "A"]),
     "context first": ("Context: c\nQuestion: q\nAnswer: a", ["c\nq", "a"]),
@@ -62,8 +67,8 @@ BY_HAND = {
 
 @pytest.mark.parametrize(("text", "turns"), BY_HAND.values(), ids=BY_HAND)
 def test_layouts_of_older_models_are_read_back(read, text, turns):
-    found = read(json.dumps({"text": text}), review=True)
-    assert (found.texts, found.trained[0][-1]) == ([turns], turns[-1])
+    found = read(f"{json.dumps({'text': text})}\n" * 2, review=True)
+    assert (found.texts, found.trained[0][-1]) == ([turns] * 2, turns[-1])
 
 
 @pytest.mark.parametrize(
@@ -115,6 +120,7 @@ def test_pretemplated_says_that_a_text_is_not_to_be_read_back(read):
 @pytest.mark.parametrize(
     ("text", "chats"),
     [
+        ("Q: q\rA: a\rQ: r\rA: b", [["q", "a"], ["r", "b"]]),
         ("Q: q\nA: a\nQ: r\n\nmore\nA: b\n", [["q", "a"], ["r\n\nmore", "b"]]),
         ("<s>[INST] q [/INST] a</s>\r\n<s>[INST] r [/INST] b</s>\r\n", [["q", "a"], ["r", "b"]]),
         ("User: q\nBot: a\nUser: r\nBot: b\n\nUser: s\nBot: c", [["q", "a", "r", "b"], ["s", "c"]]),

@@ -10,21 +10,21 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from sft_core.config.fields import ALIASES
 from sft_core.data.advice import Advice
 from sft_core.data.ledger import MOST_CHARACTERS, Ledger, storable
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.advice import guesses
-from sft_core.stages.ingest.advice.columns import columns_of, field_paths, shape_of
+from sft_core.stages.ingest.advice.columns import Column, columns_of, field_paths, shape_of
 from sft_core.stages.ingest.advice.roles import guess_roles
 from sft_core.stages.ingest.advice.trial import Sample, Trial
 from sft_core.stages.ingest.paths import has_path, value_at
-from sft_core.stages.ingest.schemas.labels import truth_of
+from sft_core.stages.ingest.schemas.labels import truth_of, verdict_of
 from sft_core.stages.ingest.schemas.matching import Match
+from sft_core.stages.ingest.schemas.media import has_placeholder, holds_media
 from sft_core.stages.ingest.schemas.messages import is_message
 from sft_core.stages.ingest.schemas.options import MapOptions
 from sft_core.stages.ingest.schemas.unused import may_be_called
-from sft_core.stages.ingest.values import ShapeError, Unread, as_cell, plain_name
+from sft_core.stages.ingest.values import ShapeError, Unread, as_cell
 
 SAMPLE_OBJECTS = 64
 _MOST_SHAPES, _MOST_FIELDS, _MOST_OFFERED = 16, 32, 3
@@ -75,10 +75,9 @@ class Advisor:
     def _ways_to_read(self, value: dict[str, Any], error: ShapeError) -> Iterator[Advice]:
         trial = Trial(self._options, self._like(value))
         if error.reason == "unsupported_content":
-            media = [key for key in value if plain_name(key) in ALIASES["media"]]
+            media = [key for key in value if holds_media(key, value)]
             ignore = {"ignore": [*(self._options.ignore or ()), *media]}
-            has_placeholder = re.search("<(image|video|audio)>", str(value))
-            if not has_placeholder and trial.reads(ignore):
+            if not has_placeholder(value) and trial.reads(ignore):
                 yield Advice("If the text is complete without it", ignore, is_guess=False)
         elif error.reason == "unknown_role":
             if (roles := guess_roles(trial.sample, self._options.roles)) and trial.reads({"roles": roles}):
@@ -103,7 +102,7 @@ class Advisor:
         is_flag = any(isinstance(item, bool) for item in values)
         if may_be_called(path, "desirable", "rejected") or is_flag:
             return list(_filters(path, values, self._options))
-        uses = guesses.uses_of(path, match, columns_of(trial.sample), self._options)
+        uses = guesses.uses_of(Column(path, values), match, columns_of(trial.sample), self._options)
         return [advice for advice in uses if trial.uses(path, advice.settings)][:1]
 
     def _like(self, value: dict[str, Any]) -> Sample:
@@ -125,8 +124,7 @@ def _filters(path: str, values: Iterable[Any], options: MapOptions) -> Iterator[
         condition = f"{name} >= {numbers[len(numbers) // 2]:.15g}" if len(numbers) > 1 else ""
     elif all(truth_of(cell) is not None for cell in cells):
         condition = f"{name} = true" if len(set(map(truth_of, cells))) > 1 else ""
-    else:
-        ((commonest, count),) = cells.most_common(1)
-        condition = f"{name} = '" + str(commonest).replace("'", "''") + "'" if count > 1 else ""
+    else:  # Of other words, only the user knows which are good.
+        condition = next((f"{name} = '{cell}'" for cell in cells if verdict_of(cell)), "")
     if condition:
         yield Advice("Every record is trained. If it is a label to filter by", {"where": condition})

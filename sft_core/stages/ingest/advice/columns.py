@@ -67,7 +67,7 @@ class Column:
 
     @cached_property
     def is_bookkeeping(self) -> bool:
-        is_machine_text = self.is_scalar and not may_be_content(self.values)
+        is_machine_text = self.is_scalar and not may_be_content(self.values) and not self.is_class
         return is_bookkeeping(self.name) or is_row_number(self.path, self.values[0]) or is_machine_text
 
     @cached_property

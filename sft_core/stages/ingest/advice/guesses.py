@@ -13,7 +13,7 @@ from sft_core.stages.ingest.advice.columns import Column, columns_of
 from sft_core.stages.ingest.advice.roles import guess_roles
 from sft_core.stages.ingest.advice.trial import Trial
 from sft_core.stages.ingest.languages import guess_language
-from sft_core.stages.ingest.schemas.choices import option_columns
+from sft_core.stages.ingest.schemas.choices import answer_needs, option_columns
 from sft_core.stages.ingest.schemas.matching import Match
 from sft_core.stages.ingest.schemas.messages import is_chat
 from sft_core.stages.ingest.schemas.nesting import lists_of_objects, records_at
@@ -332,16 +332,16 @@ def _translation(src: Column, trg: Column, languages: tuple[str, str] | None = N
     return Advice("If it is a translation", {"columns": columns, "src_lang": src_lang, "trg_lang": trg_lang})
 
 
-def uses_of(path: str, match: Match, columns: list[Column], options: MapOptions) -> Iterator[Advice]:
+def uses_of(column: Column, match: Match, columns: list[Column], options: MapOptions) -> Iterator[Advice]:
     """Ways to use a field that a known schema passes over."""
-    column = next((column for column in columns if column.path == path), None) or Column(path, [{}])
+    path = column.path
 
     def mapping(field: str) -> Settings:
         return {
             "columns": {name: key for name, key in options.columns.items() if FIELD_OF[name] != field} | {field: path}
         }
 
-    if match.name == "parallel":
+    if match.name in ("parallel", "token ids"):
         return
     for field in ("reasoning", "system", "tools"):
         if column.may_be(field):
@@ -349,7 +349,8 @@ def uses_of(path: str, match: Match, columns: list[Column], options: MapOptions)
     if not match.schema.takes_prompt:
         yield Advice("If the model needs it", mapping("system"))
         return
-    if column.is_choices:
+    answers = next((c.texts for c in columns if c.path == match.keys.get("completion")), [""])
+    if column.is_choices or answer_needs(column.values[0], "", answers[0]):
         yield Advice("If they are the options", mapping("choices"))
     if column.may_be("completion") and match.name != "preference":
         yield Advice("If it is the answer", mapping("completion"))

@@ -25,14 +25,8 @@ def guess_roles(sample: list[dict[str, Any]], known: Mapping[str, str]) -> dict[
         for before, name in zip([None, *speakers], speakers, strict=False):
             last = own[before] if before else None
             if own[name] is None:
-                has_user = "user" in own.values()
-                own[name] = (
-                    "user"
-                    if not has_user
-                    else "system"
-                    if last is None and "assistant" in own.values()
-                    else "assistant"
-                )
+                opens_for_two_others = last is None and len(own) > 2 and speakers.count(name) == 1
+                own[name] = "system" if opens_for_two_others else "assistant" if "user" in own.values() else "user"
             is_the_answerer = own[name] == "system" and last == "user" and "assistant" not in own.values()
             if is_the_answerer or plain_name(name) not in meanings:
                 votes[name]["assistant" if is_the_answerer else str(own[name])] += 1

@@ -87,7 +87,8 @@ def _choose(workbook: Any, name: str, wanted: str | None) -> Any:
     filled = [title for title in visible if _has_values(sheets[title])] or visible[:1]
     if len(filled) > 1:
         filled.sort(key=lambda title: re.search("(?i)read ?me|notes|info|instructions|test|val", title) is not None)
-        raise AmbiguousError(f"{name} has several sheets.", [Advice("To read that one", {"config": t}) for t in filled])
+        ways = [Advice(f"To read {title}", {"config": title}) for title in filled]
+        raise AmbiguousError(f"{name} has several sheets.", ways)
     return sheets[filled[0]] if filled else None
 
 

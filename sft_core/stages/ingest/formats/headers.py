@@ -37,6 +37,8 @@ def find_header(head: str, delimiter: str | None, is_header: IsHeader) -> Header
         return None
     certain = [header for header in candidates if header.certain]
     wide = [header for header in candidates if sum(map(bool, header.names)) > 1 or _is_after_index(header)]
+    last_line = {header.delimiter: header.line for header in wide}
+    wide = [header for header in wide if header.line == 1 or header.line < last_line[header.delimiter]]  # Has rows.
     best = min(certain or wide or candidates, key=lambda h: (h.line, not is_header(h.names), -len(h.names)))
     top = candidates[0]
     is_one_column = len(top.names) == 1 and is_header(top.names) and top.line < best.line  # Its values hold commas.

@@ -92,16 +92,22 @@ def _xml_record(element: ElementTree.Element) -> tuple[Any, int]:
         value = too_large() if size > MAX_RECORD_BYTES else _xml_value(element, 0)
     except RecordError as error:
         return error, 0
-    return {tag_of(element): value} if isinstance(value, str) else value, size
+    except RecursionError:
+        return too_deep(), 0
+    return {tag_of(element): value} if _needs_a_name(value) else value, size
+
+
+def _needs_a_name(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and not is_chat(value))
 
 
 def _xml_value(element: ElementTree.Element, depth: int) -> Any:
-    """An element that holds text is that text. Children of one name are a list."""
+    """An element that holds text is that text, with any tags in it. Children of one name are a list."""
     if depth > MAX_DEPTH:
         raise too_deep()
     attributes = {key.rpartition("}")[2]: value for key, value in element.attrib.items()}
     if not len(element) or any((text or "").strip() for text in (element.text, *(child.tail for child in element))):
-        text = "".join(element.itertext()).strip()
+        text = "".join([element.text or "", *(ElementTree.tostring(child, "unicode") for child in element)]).strip()
         is_whole = depth == 0 or not text or is_message(attributes | {"text": text})
         return attributes | ({"text": text} if text else {}) if attributes and is_whole else text
     children: dict[str, list[Any]] = {}

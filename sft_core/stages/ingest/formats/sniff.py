@@ -9,6 +9,7 @@ import orjson
 
 from sft_core.config.recipe import Format
 from sft_core.data.advice import Advice, AmbiguousError
+from sft_core.data.records import LINE_END
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.ingest.formats.headers import DELIMITERS, IsHeader, find_header, is_table
 from sft_core.stages.ingest.formats.json_readers import FILLER
@@ -61,7 +62,7 @@ def text_format(head: str, name: str, is_header: IsHeader) -> Format:
     return (
         _json_format(head, extension)
         or _markup_format(head, extension)
-        or ("exchanges" if extension not in ("csv", "tsv") and read_chat(head) else None)
+        or ("exchanges" if extension not in ("csv", "tsv") and read_chat(LINE_END.sub("\n", head)) else None)
         or _table_format(head, extension, is_header)
         or _BY_EXTENSION.get(extension, "text")
     )

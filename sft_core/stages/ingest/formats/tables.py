@@ -43,6 +43,7 @@ class _Table:
         self._lines, self._header, self._name, self._ledger = lines, header, name, ledger
         self._reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
         self._width = max(index for index, column in enumerate(header.names, 1) if column)
+        self._by_name = {name.lower(): name for name in header.names}
         self._may_lack_quoting = header.delimiter == "\t" and not header.quoted and not header.padded
 
     def items(self) -> Iterator[Item]:
@@ -75,14 +76,18 @@ class _Table:
             self._lines.retry_after_first()
         if not self._fits(cells):
             raise self._invalid_row(cells, first_line)
-        return None if self._is_header_again(cells) else named_cells(self._header.names, cells)
+        if names := self._as_header(cells):
+            self._header = self._header._replace(names=names)
+            return None
+        return named_cells(self._header.names, cells)
 
-    def _is_header_again(self, cells: list[str]) -> bool:
-        """As where files were joined."""
-        names = self._header.names
-        if not self._header.line or names[-1] not in cells[-1]:
-            return False
-        return [cell.lstrip("\ufeff").strip().strip('"') for cell in cells] == names
+    def _as_header(self, cells: list[str]) -> list[str] | None:
+        """Where files were joined, the header comes again, perhaps in another order."""
+        if self._header.line and cells[-1].strip().lower() in self._by_name:
+            written = [cell.lstrip("\ufeff").strip().strip('"').lower() for cell in cells]
+            if sorted(written) == sorted(map(str.lower, self._header.names)):
+                return [self._by_name[name] for name in written]
+        return None
 
     def _fits(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not any(cells[len(self._header.names) :])

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from sft_core.data.evidence import Evidence
 from sft_core.stages.ingest.paths import rows_of_columns
-from sft_core.stages.ingest.values import plain_name, structure_in, text_of
+from sft_core.stages.ingest.values import as_parsed, plain_name, structure_in, text_of
 
-_COLUMN = re.compile(r"(?:op|opt|option|choice|sol|ending)[ _]?([a-j\d])|([a-j])")
+_COLUMN = re.compile(r"(?:op|opt|option|choice|sol|ending|alternative)[ _]?([a-j\d])|(?:ans[ _]|answer[ _])?([a-j])")
 _MARK = re.compile(r"\(?([A-Za-z]|\d{1,2})[.):]?")
 _MARKED = re.compile(r"\(?([A-Za-z]|\d{1,2}) ?[.):、．]")
 _SECOND_MARK = re.compile(r"(?<!\w)\(?[Bb1][.):]\s|\n- ")
@@ -56,6 +56,12 @@ def options_in(value: Any) -> Options | None:
     if any(item is None or isinstance(item, dict | list) for item in value):
         return None
     return Options([text_of(item, "choices") for item in value], marks)
+
+
+def answer_needs(value: Any, question: str, answer: str) -> bool:
+    """Whether the answer is a bare letter, which only the options in this value can explain."""
+    options = options_in(as_parsed(value)) if len(answer) == 1 and answer in string.ascii_uppercase else None
+    return options is not None and not are_listed_in(question, options, answer)
 
 
 def are_listed_in(question: str, options: Options, answer: Any) -> bool:

@@ -1,6 +1,7 @@
 """Flags that mark a record, a message or a span of an answer as one not to train on."""
 
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from typing import Any
 
 from sft_core.data.evidence import Evidence, hashed
@@ -13,7 +14,12 @@ _WEIGHTS = ("loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 _TRAIN_IF_TRUE = (*_WEIGHTS, "loss", "train", "training", "trainable", "compute_loss", "label", "review_result")
 _TRAIN_IF_FALSE = ("masked", "mask", "deleted")
 _MAY_BE_A_CLASS = ("label", "correct", "is_correct")
-_FEW_ANSWERS = 20
+_VERDICTS = {
+    **dict.fromkeys(("yes", "good", "correct", "desirable", "chosen", "accepted"), True),
+    **dict.fromkeys(("no", "bad", "incorrect", "wrong", "undesirable", "rejected", "-1"), False),
+}
+_YES_OR_NO = re.compile(r"(?i)\s{0,3}(yes|no|true|false)\b")
+_FEW_ANSWERS, _ALL_BUT_SLIPS = 20, 0.95
 _VALUES, _ANSWERS = "values of the label ", "answers by the label "
 
 
@@ -23,42 +29,47 @@ def truth_of(value: Any) -> bool | None:
     return words.get(plain_name(value)) if isinstance(value, str | int | float) else None
 
 
+def verdict_of(value: Any) -> bool | None:
+    """A flag, or a word such as good or no."""
+    return _VERDICTS.get(plain_name(value), truth_of(value)) if isinstance(value, str | int | float) else None
+
+
 def record_label(key: str, value: Any) -> bool | None:
     """Whether a column that is known as `desirable` says that the record is good. None if its value is no verdict."""
     if plain_name(key) == "train" and plain_name(value) not in ("true", "false"):
         return None  # A number is a fold.
-    return False if plain_name(value) == "-1" else truth_of(value)
+    return verdict_of(value)
 
 
 def stated_label(key: str, value: Any) -> bool:
     """Of the column that the user calls `desirable`."""
-    verdict = {"yes": True, "good": True, "no": False, "bad": False, "-1": False}.get(
-        plain_name(value), truth_of(value)
-    )
-    if verdict is None:
+    if (verdict := verdict_of(value)) is None:
         raise RecordError("invalid_field", f'"{key}" must be true or false, or 1 or 0. Filter by others with `where`.')
     return verdict
 
 
 def note_label(key: str, value: Any, answer: str, evidence: Evidence) -> None:
+    """Answers that open with yes or no count as that word."""
     if plain_name(key) in _MAY_BE_A_CLASS and isinstance(value, str | int | float) and value != "":
-        verdict = record_label(key, value)
-        if verdict is not None or plain_name(value).isdecimal():
-            evidence.tally(_VALUES + key, "-1" if plain_name(value) == "-1" else str(verdict))
-            evidence.tally(_ANSWERS + key, f"{hashed(answer.strip().lower())} {verdict}")
+        verdict, opening = record_label(key, value), _YES_OR_NO.match(answer)
+        evidence.tally(_VALUES + key, "-1" if plain_name(value) == "-1" else str(verdict))
+        evidence.tally(_ANSWERS + key, f"{hashed((opening[1] if opening else answer.strip()).lower())} {verdict}")
 
 
 def labels_that_are_classes(evidence: Evidence) -> list[str]:
-    """Those that have more values than a verdict has, or where a few answers recur, each always with one label."""
+    """Those that have more values than a verdict has, or where a few answers recur, each with a label of its own."""
     found = []
     for name, values in evidence.tallies.items():
         if name.startswith(_VALUES) and values and values.keys() & {"False", "-1"}:
-            key = name.removeprefix(_VALUES)
-            pairs, labels_of = evidence.tallies[_ANSWERS + key] or Counter(), defaultdict(set)
-            for answer, label in map(str.split, pairs):
-                labels_of[answer].add(label)
-            few_recur = 0 < len(labels_of) <= min(_FEW_ANSWERS, values.total() / 2)
-            if "None" in values or len(values) > 2 or (few_recur and len(labels_of) == len(pairs)):
+            key, usual_label = name.removeprefix(_VALUES), Counter[str]()
+            for pair, count in (evidence.tallies[_ANSWERS + key] or {}).items():
+                usual_label |= Counter({pair.split()[0]: count})
+            few_recur = len(usual_label) <= min(_FEW_ANSWERS, values.total() / 2)
+            follows_answer = usual_label.total() >= _ALL_BUT_SLIPS * values.total()
+            has_other_values = (
+                values["None"] > (1 - _ALL_BUT_SLIPS) * values.total() or {"False", "-1"} <= values.keys()
+            )
+            if has_other_values or (few_recur and follows_answer):
                 found.append(key)
     return sorted(found)
 

@@ -16,6 +16,7 @@ from sft_core.stages.ingest.schemas import labels, unused_content
 from sft_core.stages.ingest.schemas.choices import option_columns, options_in_columns
 from sft_core.stages.ingest.schemas.common_fields import add_common_fields
 from sft_core.stages.ingest.schemas.matching import Match, Matcher
+from sft_core.stages.ingest.schemas.media import holds_media
 from sft_core.stages.ingest.schemas.messages import ROLES, MessageReader, is_chat, is_message
 from sft_core.stages.ingest.schemas.options import MapOptions
 from sft_core.stages.ingest.schemas.shapes import Fields
@@ -183,7 +184,7 @@ class Mapper:
         if "desirable" in fields.values:
             key = fields.names["desirable"]
             verdicts[key] = labels.stated_label(key, fields.values.pop("desirable"))
-        for key in match.labels if record.kind != "text" else ():
+        for key in match.labels if record.kind not in ("text", "tokens") else ():
             if key in self._options.class_labels or plain_name(key) in self._filtered_by or key in fields.taken:
                 continue
             answer = record.messages[-1].content if record.messages else ""
@@ -212,7 +213,7 @@ class Mapper:
                 self.unused.note(path, item)
                 self.unused.settled.discard(path)
         else:
-            self.unused.note(path, item, advise, is_warned=not is_metadata(path.rpartition(".")[2]))
+            self.unused.note(path, item, advise, is_watched)
             if is_watched:
                 trusts_names = not match.mapped if record.kind == "text" else match.schema.takes_prompt
                 trusts_names = trusts_names and not match.prompt_keys
@@ -226,8 +227,7 @@ class Mapper:
 def _refuse_media(value: dict[str, Any], match: Match) -> None:
     """Without it, the answer would be trained on a question that cannot be answered."""
     for key in match.media if match.name != "text" else ():
-        item = value[key].example if isinstance(value[key], Unread) else value[key]
-        if item and not isinstance(item, bool) and item != "[]":
+        if holds_media(key, value):
             raise ShapeError(
                 "unsupported_content", f'"{key}" names an image, a video or a sound. Only text is supported.'
             )

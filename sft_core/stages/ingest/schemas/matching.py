@@ -9,6 +9,7 @@ from sft_core.config.prompt import Prompt
 from sft_core.stages.ingest.files.marked_splits import METADATA
 from sft_core.stages.ingest.paths import find_key, first_step
 from sft_core.stages.ingest.schemas.choices import option_columns
+from sft_core.stages.ingest.schemas.media import may_hold_media
 from sft_core.stages.ingest.schemas.shapes import PROMPT_FIELDS, SCHEMAS, Schema
 from sft_core.stages.ingest.values import plain_name
 
@@ -66,7 +67,7 @@ class Matcher:
         others = [key for key in keys if key not in (*found.values(), *prompt_keys.values())]
         free = [key for key in others if not self._is_ignored(key)]
         labels = [] if "desirable" in mapped else [key for key in free if plain_name(key) in ALIASES["desirable"]]
-        media = [key for key in free if plain_name(key) in ALIASES["media"]]
+        media = list(filter(may_hold_media, free))
         options = option_columns(free) if "completion" in schema.needs and "choices" not in found else []
         metadata = [key for key in others if plain_name(key) in METADATA and not self._is_ignored(f"{key}.split")]
         name = _KNOWN_AS.get(name, name)

@@ -19,6 +19,8 @@ class _Layout(NamedTuple):
     """Whether a header counts only where its role is due."""
     may_be_prose: bool = False
     """Whether a document may be written so, as an interview or a FAQ is."""
+    is_closed: bool = False
+    """Whether each turn ends with a stop token. A header that follows none is then being talked about."""
 
 
 class Chat(NamedTuple):
@@ -30,10 +32,10 @@ TRANSCRIPTS = "texts that may be chats"
 
 
 _LAYOUTS = (
-    _Layout(re.compile(r"<\|im_start\|> ?(\w{1,20})(?:<\|im_sep\|>)?")),
-    _Layout(re.compile(r"<\|start_header_id\|>(\w{1,20})<\|end_header_id\|>")),
+    _Layout(re.compile(r"<\|im_start\|> ?(\w{1,20})(?:<\|im_sep\|>)?"), is_closed=True),
+    _Layout(re.compile(r"<\|start_header_id\|>(\w{1,20})<\|end_header_id\|>"), is_closed=True),
     _Layout(re.compile(r"<\|start_of_role\|>(\w{1,20})<\|end_of_role\|>")),
-    _Layout(re.compile(r"<start_of_turn>(\w{1,20})")),
+    _Layout(re.compile(r"<start_of_turn>(\w{1,20})"), is_closed=True),
     _Layout(re.compile(r"<\|START_OF_TURN_TOKEN\|><\|([A-Z]{1,20})_TOKEN\|>")),
     _Layout(re.compile(r"(?i)<[|｜](system|user|human|prompter|assistant|bot|observation)[|｜]>:?")),
     _Layout(re.compile(r"\[(INST|/INST|SYSTEM_PROMPT)\]")),
@@ -42,11 +44,13 @@ _LAYOUTS = (
     _Layout(re.compile(r"### ?(System|Human|User|Assistant):"), True, True),
     _Layout(re.compile(r"### ?(System|Instruction|User|Input|Context|Response)(?::|(?=\r?\n|\Z))"), True, True),
     _Layout(re.compile(r"### ?(System|Instruction|Question|Input|Context|Answer|Output):"), True, True),
+    _Layout(re.compile(r"### ?(指示|入力|応答)[:：]"), True, True),
     _Layout(re.compile(r"(?<![^\s>])(SYSTEM|USER|HUMAN|ASSISTANT|FUNCTION RESPONSE):"), True),
-    _Layout(re.compile(r"(?m)^(System|User|Human|Assistant|AI|Bot):"), True, True, True),
-    _Layout(re.compile(r"(?m)^(Q|A|问|答)[:：]"), True, True, True),
+    _Layout(re.compile(r"(?im)^(System|User|Human|Assistant|AI|Bot):"), True, True, True),
+    _Layout(re.compile(r"(?im)^(Q|A|问|答|问题|回答|質問)[:：]"), True, True, True),
+    _Layout(re.compile(r"(?im)^(Frage|Antwort|Pregunta|Respuesta|Question|Réponse) ?:"), True, True, True),
     _Layout(
-        re.compile(r"(?m)^(Question|Q|Prompt|Instruction|Input|Context|Answer|Response|Output|Completion):"),
+        re.compile(r"(?im)^(Question|Q|Prompt|Instruction|Input|Context|Answer|Response|Output|Completion):"),
         True,
         True,
         True,
@@ -56,17 +60,19 @@ _MORE = "more of the user's turn"
 _ROLES = {
     **dict.fromkeys(("system", "system_prompt"), "system"),
     **dict.fromkeys(("user", "human", "prompter", "inst", "instruction", "question", "prompt", "q", "问"), "user"),
-    **dict.fromkeys(("input", "context"), _MORE),
+    **dict.fromkeys(("frage", "pregunta", "问题", "質問", "指示"), "user"),
+    **dict.fromkeys(("antwort", "respuesta", "réponse", "回答", "応答"), "assistant"),
+    **dict.fromkeys(("input", "context", "入力"), _MORE),
     **dict.fromkeys(("assistant", "model", "gpt", "bot", "chatbot", "/inst"), "assistant"),
     **dict.fromkeys(("response", "answer", "output", "completion", "ai", "a", "答"), "assistant"),
     **dict.fromkeys(("tool", "ipython", "observation", "function response"), "tool"),
 }
 _FOLLOWS = {"system": (None,), "user": (None, "system", "assistant"), _MORE: ("user",), "assistant": ("user",)}
-_PREAMBLES = ("Below is an instruction", "Below is a question", "A chat between a curious")
+_PREAMBLES = ("Below is an instruction", "Below is a question", "A chat between a curious", "以下は、")
 """Alpaca's and Vicuna's. They belong to the template, and not to the chat."""
-_OPENING = re.compile(r"\s*+(?:[<\[]|###|\w{1,11}[:：]|Below is a|A chat between)")
+_OPENING = re.compile(r"\s*+(?:[<\[]|###|\w{1,11} ?[:：]|Below is a|A chat between|以下は、)")
 _LONGEST_PREAMBLE = 400
-_CLOSERS = (*STOP_MARKERS, *BOS_MARKERS, "[/SYSTEM_PROMPT]", "### End")
+_CLOSERS = (*STOP_MARKERS, *BOS_MARKERS, "[/SYSTEM_PROMPT]", "<|eom_id|>", "### End")
 _LLAMA_DATES = re.compile(r"\ACutting Knowledge Date: .{1,30}\nToday Date: .{1,30}\s*")
 
 
@@ -74,7 +80,7 @@ def read_chat(text: str) -> Chat | None:
     """None unless it holds a question and an answer."""
     if found := _read(text):
         layout, turns = found
-        if {"user", "assistant"} <= {turn.role for turn in turns}:
+        if {"user", "assistant"} <= {turn.role for turn in turns if turn.content}:
             return Chat(turns if turns[-1].content else turns[:-1], layout.may_be_prose)
     return None
 
@@ -134,7 +140,10 @@ def _turns(text: str, layout: _Layout, opens_with_bos: bool) -> list[Message] | 
 def _headers(text: str, layout: _Layout) -> list[tuple[str, re.Match[str]]]:
     """Each with its role. None at all if a role is unknown."""
     headers, last, opened_with_context = [], None, False
-    for header in layout.header.finditer(text):
+    found = list(layout.header.finditer(text))
+    if layout.is_closed and any(marker in text for marker in STOP_MARKERS):
+        found[1:] = [h for h in found[1:] if text[max(0, h.start() - 60) : h.start()].rstrip().endswith(_CLOSERS)]
+    for header in found:
         role = _ROLES.get(header[1].lower())
         if role is None:
             return []

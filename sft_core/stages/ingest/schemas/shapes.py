@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
+from sft_core.errors import RecordError
 from sft_core.stages.ingest import languages
 from sft_core.stages.ingest.schemas import choices, glaive, rendered
 from sft_core.stages.ingest.schemas.labels import truth_of
@@ -34,6 +35,7 @@ from sft_core.stages.ingest.values import (
 PROMPT_FIELDS = ("prompt", "question", "input", "context")
 """The parts of a user turn, in their order."""
 _ITEMS_OF_A_RESPONSE = ("function_call", "reasoning", "message")
+_CLOSES_MESSAGES = re.compile(r"\}\s{0,20}\]\s{0,20}\w")
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 
 
@@ -79,12 +81,17 @@ class Fields:
             may_be_data = field in ("completion", "input")  # Which is written as JSON.
             return not may_be_data or any(is_message(i) or i.get("type") in _ITEMS_OF_A_RESPONSE for i in value)
         written = structure_in(value)
-        if written is value and _OPENS_MESSAGES.match(value):
-            name = self.names[field]
-            self.ledger.warn(f'some "{name}" looks like a list of messages, but is no valid one, so it is text.')
+        if written is value and self.options.pretemplated is not False and _is_broken_chat(value):
+            problem = f'"{self.names[field]}" opens like a list of messages, but is no valid one.'
+            raise RecordError("invalid_field", f"{problem} Fix it, or if it is text, set pretemplated: false.")
         if field == "completion":
             return is_chat(written) and all(message.get("role") in ("assistant", "tool") for message in written)
         return is_chat(written)
+
+
+def _is_broken_chat(text: str) -> bool:
+    """A whole list with more after it is a text about that list."""
+    return _OPENS_MESSAGES.match(text) is not None and not _CLOSES_MESSAGES.search(text)
 
 
 def _messages(fields: Fields) -> list[Record]:

@@ -97,9 +97,12 @@ class UnusedFields:
         return any(fnmatchcase(path, form.format(pattern)) for pattern in self._patterns for form in forms)
 
     def note(
-        self, path: str, value: Any, advise: Callable[[], list[Advice]] | None = None, is_warned: bool = True
+        self, path: str, value: Any, advise: Callable[[], list[Advice]] | None = None, is_watched: bool = False
     ) -> None:
-        """With nothing to `advise`, the field is listed and never warned of. No value of an ignored one is kept."""
+        """With nothing to `advise`, the field is listed and never warned of. No value of an ignored one is kept.
+
+        `is_watched`: the source's evidence may call for the advice, even if this value looks like an id.
+        """
         if path in self.settled:
             return
         found, name = self._ledger.unused_fields, storable(path)
@@ -111,11 +114,12 @@ class UnusedFields:
             self.settled.add(path)
             return
         example = _example(self._without_ignored(value, path) if self._patterns else value)
-        advice = advise() if advise and may_be_content(value) else None
-        unused = UnusedField(example, advice, is_warned and advice is not None)
+        is_content = advise is not None and may_be_content(value)
+        is_warned = is_content and not (is_watched and is_metadata(path.rpartition(".")[2]))
+        unused = UnusedField(example, advise() if advise and (is_content or is_watched) else None, is_warned)
         if unused.tells_more_than(found.get(name)):
             found[name] = unused
-        if unused.advice is not None or (unused.example and not advise):
+        if is_content or (unused.example and (is_watched or not advise)):
             self.settled.add(path)
 
     def _without_ignored(self, value: Any, path: str, depth: int = 0) -> Any:
