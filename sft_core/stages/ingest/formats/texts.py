@@ -44,14 +44,17 @@ def read_paragraphs(stream: IO[str], name: str) -> Iterator[Item]:
 
 def read_exchanges(stream: IO[str], name: str) -> Iterator[Item]:
     """Rendered chats, one after another. The next opens as the first does, once a chat has its answer."""
-    lines, start, size, opening, needs_gap = list[str](), 0, 0, None, False
+    lines, start, size = list[str](), 0, 0
+    opening, needs_gap, last_opening = None, False, 0
     for number, line in enumerate(limited_lines(stream, name), 1):
         if opening is None and (found := _OPENING.match(line)):
             opening, needs_gap = found[0], _CONTINUES_A_CHAT.search(found[0]) is not None
         is_apart = not needs_gap or len(lines) == 1 or (lines and not lines[-1].strip())
-        if lines and opening and line.startswith(opening) and is_apart and read_chat("\n".join(lines)):
-            yield start, {"text": "\n".join(lines).rstrip()}, size
-            lines, size = [], 0
+        if opening and line.startswith(opening):
+            if is_apart and read_chat("\n".join(lines[last_opening:])):
+                yield start, {"text": "\n".join(lines).rstrip()}, size
+                lines, size = [], 0
+            last_opening = len(lines)
         if lines or line.strip():
             start, size = start if lines else number, size + len(line) + 1
             lines.append(line)

@@ -71,7 +71,7 @@ _FOLLOWS = {"system": (None,), "user": (None, "system", "assistant"), _MORE: ("u
 _PREAMBLES = ("Below is an instruction", "Below is a question", "A chat between a curious", "以下は、")
 """Alpaca's and Vicuna's. They belong to the template, and not to the chat."""
 _OPENING = re.compile(r"\s*+(?:[<\[]|###|\w{1,11} ?[:：]|Below is a|A chat between|以下は、)")
-_LONGEST_PREAMBLE = 400
+_LONGEST_PREAMBLE, _MOST_PARTS = 400, 3
 _CLOSERS = (*STOP_MARKERS, *BOS_MARKERS, "[/SYSTEM_PROMPT]", "<|eom_id|>", "### End")
 _LLAMA_DATES = re.compile(r"\ACutting Knowledge Date: .{1,30}\nToday Date: .{1,30}\s*")
 
@@ -139,7 +139,7 @@ def _turns(text: str, layout: _Layout, opens_with_bos: bool) -> list[Message] | 
 
 def _headers(text: str, layout: _Layout) -> list[tuple[str, re.Match[str]]]:
     """Each with its role. None at all if a role is unknown."""
-    headers, last, opened_with_context = [], None, False
+    headers, last, opened_with_context, parts = [], None, False, 0
     found = list(layout.header.finditer(text))
     if layout.is_closed and any(marker in text for marker in STOP_MARKERS):
         found[1:] = [h for h in found[1:] if text[max(0, h.start() - 60) : h.start()].rstrip().endswith(_CLOSERS)]
@@ -151,7 +151,8 @@ def _headers(text: str, layout: _Layout) -> list[tuple[str, re.Match[str]]]:
             role, opened_with_context = "user", True
         elif role == "user" and last == "user" and opened_with_context:
             role, opened_with_context = _MORE, False
-        if not layout.alternates or last in _FOLLOWS[role]:
+        if not layout.alternates or (last in _FOLLOWS[role] and (role != _MORE or parts < _MOST_PARTS)):
+            parts = parts + 1 if role == _MORE else 1
             headers.append((role, header))
             last = "user" if role == _MORE else role
     return headers
@@ -159,10 +160,11 @@ def _headers(text: str, layout: _Layout) -> list[tuple[str, re.Match[str]]]:
 
 def _content(text: str) -> str:
     """Without the markers that close it. A first line that starts on a line of its own keeps its indentation."""
-    end = len(text.rstrip())
+    end, closes_no_tag = len(text.rstrip()), text.count("</s>") - text.count("<s>")
     while closer := next((closer for closer in _CLOSERS if text.endswith(closer, 0, end)), None):
-        if closer == "</s>" and text.count("<s>", 0, end) == text.count("</s>", 0, end):
-            break  # It closes an HTML tag.
+        if closer == "</s>" and closes_no_tag <= 0:
+            break
+        closes_no_tag += (closer == "<s>") - (closer == "</s>")
         end -= len(closer)
         while end and text[end - 1].isspace():
             end -= 1
