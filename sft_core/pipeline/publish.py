@@ -22,7 +22,7 @@ from sft_core.pipeline.selection import Selection, chosen_rows
 from sft_core.pipeline.transforms import advice_on_slow_transforms
 from sft_core.stages.shard import ShardJob, Slice, Written, plan_shards
 from sft_core.store import versions
-from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, write_json
+from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, StaleCacheError, write_json
 from sft_core.store.ledgers import UNPUBLISHED, StoredLedger, Unpublished
 from sft_core.store.manifest import (
     FORMAT,
@@ -175,7 +175,14 @@ def _is_superseded(plan: Plan, latest: Latest | None) -> bool:
 def _gate_failures(plan: Plan, draft: Draft, latest: Latest | None) -> list[str]:
     setup = plan.setup
     candidate = gates.Candidate(draft.version, _stored_recipe(setup.recipe), draft.counts, draft.shards)
-    return gates.gate_failures(setup.store, setup.recipe.gates, latest, candidate)
+    try:
+        return gates.gate_failures(setup.store, setup.recipe.gates, latest, candidate)
+    except SftError:
+        if read_if_whole(setup.store, LATEST, Latest) == latest:
+            raise
+        raise StaleCacheError(
+            "The latest version was replaced and collected during the build. Run this again."
+        ) from None
 
 
 def _stored_recipe(recipe: Recipe) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from sft_core import SftError
-from sft_core.pipeline import prepare
+from sft_core.pipeline import gates, prepare
 from sft_core.store import lease, upkeep, versions
 from sft_core.store.manifest import list_versions, read_latest, read_manifest
 from sft_core.store.storage import Store
@@ -183,6 +183,22 @@ def test_a_build_that_is_paused_past_its_lease_publishes_a_whole_version(anywher
 
 
 @pytest.mark.slow
+def test_a_build_whose_predecessor_is_replaced_and_collected_while_it_compares_starts_over(
+    night, meanwhile, monkeypatch
+):
+    def overtake():
+        night(chats(14))
+        monkeypatch.setattr(
+            upkeep, "live_leases", lambda store, holder: lease.live_leases(store, "gc") if holder == "gc" else {}
+        )
+        assert collect_garbage(night.store, 1).files
+
+    night(chats(10))
+    meanwhile(gates, "gate_failures", overtake)
+    night(chats(12))
+    assert (read_manifest(night.store).records.kept, verify(night.store, read_manifest(night.store))) == (14, {})
+
+
 def test_gc_between_a_builds_last_look_and_its_write_makes_it_look_again(night, bucket, meanwhile):
     night.store = Store(bucket)
     night(chats(10))
