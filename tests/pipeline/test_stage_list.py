@@ -110,7 +110,7 @@ RECORDS = [
     chat(*["a long chat"] * 30),
     chat(*["a long chat"] * 28),
     {"messages": [{"role": "user", "content": "q"}, {"role": "bot", "content": "a"}]},
-    {"question": "q", "answer": "a", "note": "n", "inner": [{"text": "An inner text."}]},
+    {"question": "q", "answer": "a", "note": "n", "inner": [{"answer": "An inner answer."}]},
     {"text": "A plain text of some length."},
     {"text": "ghp_" + "Zk3Vq8LmT2xW9bNc4RfY7uHd1JsP6aGe0oKi"},
     {"src": "一 1\n二 2\n三 3", "trg": "One 1\nTwo 2"},

@@ -72,6 +72,7 @@ def test_a_field_that_the_records_need_stops_the_build_and_each_way_on_works(rea
         [{"prompt": "A joke?", "completion": f"Joke {n}", "score": n, "sampler": "ab"[n % 2]} for n in range(9)],
         [{"question": f"Is it {n}?", "answer": "Yes", "options": {"top p": "very high"}} for n in range(9)],
         [{"text": f"Line {n}.", "license": "ab"[n % 2], "author": "xyz"[n % 3]} for n in range(9)],
+        [{"question": "Is it wet?", "answer": "Yes, very.", "text": "Ask: Is it wet? Reply: Yes"}],
         [{"hint": f"Think of {n}.", "question": f"What is {n}?", "answer": "A number."} for n in range(9)],
         [{"text": f"Page {n}. " * 300, "site": "ab"[n % 2]} for n in range(9)],
         [{"text": f"Line {n}.", "title": f"Title {n}", "url": f"http://a.b/{n % 2}", "lang": "en"} for n in range(9)],

@@ -19,7 +19,7 @@ from sft_core.stages.ingest.values import as_parsed
 _NEVER_A_PROMPT = ("completion", "reasoning", "desirable", "rejected", "notes", "chosen", "summary")
 _FREE_TEXT = re.compile(r"\w\W{0,3}\s+\W{0,3}\w|[\u0e00-\u0e7f\u3040-\u9fff]{4}")
 """Two words, or four characters of a script that has no spaces."""
-_SHORT_TEXT, _LONG_DESCRIPTION = 1000, 60
+_SHORT_TEXT, _LONG_DESCRIPTION, _START_OF_QUESTION = 1000, 60, 60
 _CHATS, _TEXTS, _CHARACTERS = "chats", "texts", "characters of texts"
 _TASKS, _OPTIONS = "tasks in ", "options in "
 _NAMED, _FREE, _APART, _CLASS = "named as content ", "free text in ", "tells apart ", "classes in "
@@ -78,7 +78,9 @@ def note_field(path: str, value: Any, record: Record, trusts_names: bool, eviden
         evidence.counts[_OPTIONS + path] += 1
     elif may_be_content(text) and not may_be_called(path, *_NEVER_A_PROMPT):
         is_named = may_be_called(path, "input") or (may_be_called(path, "choices") and isinstance(value, list))
-        evidence.counts[_NAMED + path] += trusts_names and is_free and is_named
+        question = next((m.content[:_START_OF_QUESTION] for m in record.messages if m.role == "user"), "")
+        is_a_rendering = " " in question and question.partition("\n")[0] in text
+        evidence.counts[_NAMED + path] += trusts_names and is_free and is_named and not is_a_rendering
         evidence.counts[_FREE + path] += is_free
         first = next((index for index, message in enumerate(record.messages) if message.train), 0)
         prompt, answer = "\0".join([message.content for message in record.messages[:first]]), record.messages[first]
