@@ -3,12 +3,13 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from sft_core.config.training import Batching
+from sft_core.data.examples import Examples
 from sft_core.data.rows import Int64, ids_of, labels_of
 from sft_core.loader.cache import BlockCache
 from sft_core.loader.collate import Batch, Collator, packed, padded, with_zero_loss
@@ -26,6 +27,14 @@ class Ordering:
     batching: Batching
     seed: int
     global_batch_size: int
+
+
+class Items(NamedTuple):
+    """One rank's share of a step."""
+
+    examples: Examples
+    sizes: list[int]
+    """The examples in each item: one, or under packing those of a sequence."""
 
 
 @dataclass
@@ -48,7 +57,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
     first: int
     last: int
     """With `first`, this rank's slice of the global batch."""
-    collator: Collator
+    collator: Collator | None
+    """None: batches are `Items`, for the trainer to lay out."""
     cache_dir: Path
     cache_bytes: int | None
     _local: _Local | None = None
@@ -61,10 +71,12 @@ class Batches(torch.utils.data.Dataset[Batch]):
         """The rows, or the packed sequences, of an epoch."""
         return int(self._block_items().sum())
 
-    def __getitem__(self, position: tuple[int, int]) -> Batch:
+    def __getitem__(self, position: tuple[int, int]) -> Any:
         cache, wanted = self._rows(*position)
         tokens, lengths = cache.read(wanted)
         ids, labels = ids_of(tokens), labels_of(tokens)
+        if self.collator is None:
+            return Items(Examples.of(lengths, input_ids=ids, labels=labels), [len(inside) for _, inside in wanted])
         if self.ordering.batching == "packing":
             batch = packed(self.collator, ids, labels, lengths, [len(inside) for _, inside in wanted] or [0])
         else:

@@ -103,6 +103,13 @@ class Dataset:
         return Loader(batches, multiprocessing_context=multiprocessing_context, **options)
 
 
+def example_loader(dataset: Dataset, split: str, **options: Any) -> "Loader":
+    """`Dataset.loader`, with each batch as the `Items` that the padded one is a view of."""
+    loader = dataset.loader(split, **options)
+    loader._batches.collator = None
+    return loader
+
+
 def in_use(dataset: Dataset) -> AbstractContextManager[None]:
     """Keeps `sft gc` off the dataset's version."""
     return reading(dataset._store, dataset.version)

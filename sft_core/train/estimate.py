@@ -97,7 +97,7 @@ def _largest_passes(model: Any, plan: Plan) -> tuple[Shape, Shape]:
     """Of the first step, and of the later ones. A long run, or another rank, is taken to meet the longest row."""
     is_recurrent = any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
     tokens = None if is_recurrent else passes.pass_tokens(model.config, plan.ranks.device)
-    size = plan.settings.batch_size
+    size = plan.settings.batch_size or 8
 
     def largest(batch: Batch) -> Shape:
         shapes = [(len(piece["labels"]), piece["labels"].shape[1]) for piece in passes.cut(batch, size, tokens)]

@@ -59,7 +59,7 @@ def train(url: str, version: str | None, settings: Training) -> TrainResult:
 def _ways_to_save_memory(settings: Training) -> str:
     ways = {
         "--gradient-checkpointing": not settings.gradient_checkpointing,
-        "a lower --batch-size with the same --global-batch-size": settings.batch_size > 1,
+        "a lower --batch-size with the same --global-batch-size": settings.batch_size != 1,
         "--sharding fsdp on several GPUs": settings.sharding == "none" and not settings.load_in_4bit,
         "a higher --nproc": settings.sharding == "fsdp",
         "--lora-rank": not settings.lora_rank,

@@ -27,7 +27,7 @@ class Network:
         load = ShardedLoad(plan.base, plan.dtype, plan.ranks) if self.is_sharded else None
         self.tunable = Tunable(load.model if load else _load_whole(plan), plan)
         model = self.tunable.model
-        if settings.gradient_checkpointing:
+        if settings.gradient_checkpointing is True:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 5.17 lacks its newer name.
                 model.gradient_checkpointing_enable()
         self._scorer = Scorer(model, plan.bf16)
@@ -83,7 +83,7 @@ class Network:
         return sum(float(self._scorer(piece).tokens.double().sum()) for piece in self._passes(batch))
 
     def _passes(self, batch: Batch) -> list[Batch]:
-        pieces = list(passes.cut(batch, self._plan.settings.batch_size, self._pass_tokens))
+        pieces = list(passes.cut(batch, self._plan.settings.batch_size or 8, self._pass_tokens))
         count = self._ranks.max(len(pieces)) if self.is_sharded else len(pieces)
         pieces += [passes.empty_pass()] * (max(count, 1) - len(pieces))
         return [{name: values.to(self._ranks.device) for name, values in piece.items()} for piece in pieces]

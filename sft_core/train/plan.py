@@ -38,9 +38,9 @@ class Plan:
         self.manifest = read_manifest(self.data, version_in_use)
         dataset = Dataset(self.data, self.manifest)
         self.tokenizer = dataset.tokenizer()
-        self.global_batch = settings.global_batch_size or settings.batch_size * ranks.count
+        self.global_batch = settings.global_batch_size or (settings.batch_size or 8) * ranks.count
         self.train = self._train_loader(dataset)
-        size = min(settings.batch_size, self.global_batch // ranks.count)
+        size = min(settings.batch_size or 8, self.global_batch // ranks.count)
         self.val = validation_loaders(self.data, self.manifest, batch_size=size, **self._loader_options())
         epochs = settings.epochs or (math.inf if settings.max_steps else 1)
         self._dropped_steps = self._count_dropped_steps()
