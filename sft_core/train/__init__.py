@@ -1,4 +1,4 @@
-"""Fine-tuning. `launch`, `out_folder`, `record` and `trainers` import without torch, and the rest needs it."""
+"""Fine-tuning. `launch`, `out_folder`, `record`, `stopping`, `torchrun` and `trainers` import without torch."""
 
 import logging
 

@@ -17,13 +17,13 @@ from sft_core.data.results import TrainResult
 from sft_core.errors import SftError, StoppedError
 from sft_core.loader.collate import Batch
 from sft_core.train import checkpoints, outputs, saving
-from sft_core.train.launch import on_sigterm
 from sft_core.train.network import Network
 from sft_core.train.out_folder import check_out
 from sft_core.train.passes import real_tokens, sequences, trained_tokens
 from sft_core.train.plan import Plan
 from sft_core.train.record import write_record
 from sft_core.train.sharding import whole
+from sft_core.train.stopping import on_sigterm
 from sft_core.train.trackers import tracking
 
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
