@@ -8,6 +8,7 @@ from sft_core.config.settings import Location, Settings
 
 Batching = Literal["padding", "bucketing", "packing"]
 Precision = Literal["auto", "bf16", "fp32"]
+MasterWeights = Literal["auto", "fp32", "bf16"]
 Schedule = Literal["cosine", "linear", "constant"]
 Sharding = Literal["none", "fsdp"]
 Attention = Literal["auto", "eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"]
