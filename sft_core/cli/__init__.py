@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from sft_core.cli import building, deploying, operating, reading, training
-from sft_core.cli.help import GroupedCommand
+from sft_core.cli.command import Command
 from sft_core.errors import SftError, StoppedError
 
 _SECONDS_TO_EXIT = 45
@@ -45,7 +45,7 @@ for command in (
     deploying.serve,
     deploying.deploy,
 ):
-    app.command("eval" if command is training.evaluate else None, cls=GroupedCommand)(command)
+    app.command("eval" if command is training.evaluate else None, cls=Command)(command)
 
 
 def _print_version(is_asked: bool) -> None:

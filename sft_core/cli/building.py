@@ -4,21 +4,35 @@ import os
 import shlex
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic_core import to_json
 from typer import Option
 
-from sft_core.cli import options
-from sft_core.cli.options import Dask, Direct, Json, Overwrite, RecipeValues, takes_data_options
+from sft_core.cli.options import Dask, Direct, Inputs, Json, Overwrite, RecipeFile
+from sft_core.cli.settings import Given, takes_settings
 from sft_core.config.recipe import Recipe
 from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.schema import recipe_schema
+from sft_core.config.settings import validate
 from sft_core.errors import SftError
 
 
-@takes_data_options
-def init(given: RecipeValues, force: Overwrite = False) -> None:
+def _read_recipe(file: Path | None, inputs: list[str] | None) -> dict[str, Any]:
+    """The values of the recipe file, with the inputs as its sources if there are any."""
+    values = (read_recipe_file(file) if file else {}) | ({"sources": inputs} if inputs else {})
+    if not values.get("sources"):
+        raise SftError("There is nothing to read. Name an INPUT, or a --recipe that has sources.")
+    return values
+
+
+def _make_recipe(given: Given, inputs: list[str] | None, file: Path | None, **fallbacks: Any) -> Recipe:
+    return validate(Recipe, fallbacks | _read_recipe(file, inputs) | given, str(file or "Bad settings"))
+
+
+@takes_settings(Recipe)
+def init(given: Given, inputs: Inputs = None, recipe_file: RecipeFile = None, force: Overwrite = False) -> None:
     """Write a recipe for these files, and show a row.
 
     It goes to --out, by default recipe.yaml. Where a file can be read in several ways, a terminal asks which.
@@ -31,12 +45,13 @@ def init(given: RecipeValues, force: Overwrite = False) -> None:
     from sft_core.store import outputs
 
     skip_slow_imports()
-    path = given.options.get("out", "recipe.yaml")
+    values = _read_recipe(recipe_file, inputs)
+    path = given.get("out", "recipe.yaml")
     folder, name = outputs.folder_and_name(path)
     if not force:
         outputs.claim(folder, [name])  # A recipe is there to be edited, so not even one of ours is overwritten.
-    dataset = given.in_file.get("out", f"{os.path.splitext(path)[0]}-dataset")
-    draft = draft_recipe(given.values | {"out": dataset}, first_recipe.ask)
+    dataset = values.get("out", f"{os.path.splitext(path)[0]}-dataset")
+    draft = draft_recipe(values | given | {"out": dataset}, first_recipe.ask)
     show_preview(first_rows(draft.recipe(), 1), as_json=False)
     folder.write(name, first_recipe.recipe_text(draft).encode())
     out = terminal.make_console()
@@ -49,9 +64,11 @@ def init(given: RecipeValues, force: Overwrite = False) -> None:
     terminal.say(out, f"sft prepare --recipe {shlex.quote(path)}", "Next: ", "bold")
 
 
-@takes_data_options
+@takes_settings(Recipe)
 def preview(
-    given: RecipeValues,
+    given: Given,
+    inputs: Inputs = None,
+    recipe_file: RecipeFile = None,
     rows: Annotated[int, Option(min=1, help="Rows to show of each source.")] = 3,
     json: Json = False,
 ) -> None:
@@ -64,33 +81,28 @@ def preview(
     from sft_core.report.preview import show_extent, show_preview
 
     skip_slow_imports()
-    found = ending.preview(given.recipe(out=os.devnull), rows)
+    found = ending.preview(_make_recipe(given, inputs, recipe_file, out=os.devnull), rows)
     show_preview(found, json)
     show_extent(found)
 
 
-def check_template(
-    tokenizer: options.Tokenizer = None,
-    template: options.TemplateChoice = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = None,
-    recipe: options.RecipeFile = None,
-    json: Json = False,
-) -> None:
+@takes_settings(Recipe, "tokenizer", "revision", "trust_remote_code", "template", "template_kwargs", "template_date")
+def check_template(given: Given, recipe_file: RecipeFile = None, json: Json = False) -> None:
     """Show what a template trains, or refuses, for each kind of chat."""
-    given = {name: value for name, value in locals().items() if value is not None}
     from sft_core.pipeline import template_check
     from sft_core.pipeline.workers import skip_slow_imports
     from sft_core.report.preview import show_template_check
 
     skip_slow_imports()
-    settings = (read_recipe_file(recipe) if recipe else {}) | given
-    show_template_check(template_check.check_template(settings, str(recipe or "Bad settings")), json)
+    settings = (read_recipe_file(recipe_file) if recipe_file else {}) | given
+    show_template_check(template_check.check_template(settings, str(recipe_file or "Bad settings")), json)
 
 
-@takes_data_options
+@takes_settings(Recipe)
 def prepare(
-    given: RecipeValues,
+    given: Given,
+    inputs: Inputs = None,
+    recipe_file: RecipeFile = None,
     direct: Direct = False,
     dask: Dask = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Give the summary and the ledger, and publish nothing.")] = False,
@@ -99,7 +111,7 @@ def prepare(
     json: Json = False,
 ) -> None:
     """Build Parquet shards, and publish them as a new version."""
-    started, recipe = time.monotonic(), given.recipe()
+    started, recipe = time.monotonic(), _make_recipe(given, inputs, recipe_file)
     if direct and dask:
         raise SftError("--dask runs through Prefect. Leave out --direct or --dask.")
     from sft_core.cli.bars import showing_progress
@@ -144,9 +156,11 @@ def _next_commands(recipe: Recipe, has_losses: bool, dry_run: bool) -> Iterator[
         yield f"sft train {url} --model {model} --out tuned --lora-rank 16"
 
 
-@takes_data_options
+@takes_settings(Recipe)
 def chunk(
-    given: RecipeValues,
+    given: Given,
+    inputs: Inputs = None,
+    recipe_file: RecipeFile = None,
     with_origin: Annotated[bool, Option("--with-origin", help="Add each chunk's file and line.")] = False,
     json: Json = False,
     force: Overwrite = False,
@@ -159,14 +173,16 @@ def chunk(
     from sft_core.pipeline.workers import skip_slow_imports
 
     skip_slow_imports()
-    recipe = given.recipe()
+    recipe = _make_recipe(given, inputs, recipe_file)
     summary = write_chunks(recipe, with_origin, force)
     written = f"{summary.chunks:,} chunks of {summary.records.kept:,} documents"
     _show_written(summary, json, written, recipe.out, rejects_name(recipe.out))
 
 
-@takes_data_options
-def export(given: RecipeValues, json: Json = False, force: Overwrite = False) -> None:
+@takes_settings(Recipe)
+def export(
+    given: Given, inputs: Inputs = None, recipe_file: RecipeFile = None, json: Json = False, force: Overwrite = False
+) -> None:
     """Write the kept records as OpenAI messages, or as text.
 
     They go to train.jsonl and val.jsonl in the folder --out, on the sides that `prepare` gives them.
@@ -175,7 +191,7 @@ def export(given: RecipeValues, json: Json = False, force: Overwrite = False) ->
     from sft_core.pipeline.workers import skip_slow_imports
 
     skip_slow_imports()
-    recipe = given.recipe()
+    recipe = _make_recipe(given, inputs, recipe_file)
     summary = ending.export(recipe, force)
     written = f"{summary.lines['train']:,} training and {summary.lines['val']:,} validation records"
     _show_written(summary, json, written, recipe.out, f"{recipe.out.rstrip('/')}/{ending.REJECTS}")

@@ -7,12 +7,22 @@ import string
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from sft_core.config.fields import FIELD_OF
 from sft_core.config.functions import FunctionSetting
+from sft_core.config.option import NoOption, Option
 from sft_core.config.recipe_file import read_recipe_file
-from sft_core.config.settings import Location, Settings, path_to_text, validate
+from sft_core.config.settings import Location, Settings, expecting, path_to_text, validate
 from sft_core.config.template import Template
 from sft_core.config.training import Training
 from sft_core.errors import check_format
@@ -39,61 +49,66 @@ Overlong = Literal["split", "truncate", "drop"]
 TrainOn = Literal["all-turns", "last-turn", "everything"]
 Side = Literal["train", "val"]
 MixBy = Literal["tokens", "trained-tokens"]
-ChunkLines = Annotated[int, Field(ge=1)] | Literal["mixed"]
+ChunkLines = Annotated[PositiveInt | Literal["mixed"], expecting("a whole number from 1 up, or mixed")]
 CheckName = Literal["mojibake", "html", "loop", "echo", "refusal", "secret"]
 _SHARD_COLUMNS = ("input_ids", "labels", "length", "source", "origin", "group")
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 """A name or a path. YAML reads the names of a table with no header as numbers."""
+_ColumnNames = Annotated[ColumnName | list[ColumnName], expecting("a column's name, or a list of them")]
 
 
 class Reading(Settings):
     """How to read records. Set on the recipe, these are the defaults of its sources."""
 
-    format: Format | None = None
+    format: Annotated[Format | None, Option("Reading", "jsonl|csv|text|lines|…")] = None
     """The file format. By default the content tells."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, Option("Reading")] = None
     """The text encoding, such as cp1252. UTF-8, UTF-16 and UTF-32 need no setting."""
-    columns: dict[str, ColumnName | list[ColumnName]] = {}
-    """Which column or path holds which field, such as {prompt: Question text, completion: answers.0.text}. A list of
-    them makes the completion one JSON object."""
-    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = {}
-    """What unknown roles mean, such as {bot: assistant}."""
-    system: str | None = None
+    columns: Annotated[dict[str, _ColumnNames], Option("Reading", "FIELD=COLUMN", "--column")] = {}
+    """Which column or path holds which field, such as prompt in Question, or completion in answers.0.text. Several
+    for completion make it one JSON object."""
+    roles: Annotated[
+        dict[str, Literal["system", "user", "assistant", "tool"]], Option("Reading", "NAME=ROLE", "--role")
+    ] = {}
+    """What unknown roles mean, such as that bot is assistant."""
+    system: Annotated[str | None, Option("Reading")] = None
     """The system prompt of chats that have none."""
-    prompt: str | None = None
+    prompt: Annotated[str | None, Option("Reading")] = None
     """The user turn, with {column} for a column's value."""
-    src_lang: str | None = None
+    src_lang: Annotated[str | None, Option("Parallel text")] = None
     """The source language of parallel text. Default: Japanese."""
-    trg_lang: str | None = None
+    trg_lang: Annotated[str | None, Option("Parallel text")] = None
     """The target language of parallel text. Default: English."""
-    realign: bool | None = None
+    realign: Annotated[bool | None, Option("Parallel text")] = None
     """Aligns the lines of parallel documents, in place of trusting or rejecting them."""
-    both_directions: bool | None = None
+    both_directions: Annotated[bool | None, Option("Parallel text")] = None
     """Each parallel document also gives its reverse."""
-    chunk_lines: ChunkLines | None = None
+    chunk_lines: Annotated[ChunkLines | None, Option("Parallel text")] = None
     """The most lines in a chunk of parallel text. `mixed` draws sizes from one line up to a full row."""
-    records: ColumnName | None = None
+    records: Annotated[ColumnName | None, Option("Reading", "PATH")] = None
     """The path to the records inside each object, such as data.paragraphs.qas."""
-    transform: FunctionSetting | None = None
+    transform: Annotated[FunctionSetting | None, Option("Shaping", "FILE.py:NAME")] = None
     """A function that rewrites each record, as tools.py:fix or package.module:fix."""
-    transform_cache: Annotated[str, Field(coerce_numbers_to_str=True, min_length=1)] | None = None
+    transform_cache: Annotated[
+        Annotated[str, Field(coerce_numbers_to_str=True, min_length=1)] | None, Option("Shaping")
+    ] = None
     """Your word that the transform's output changes only with this text, such as v3. It then runs once a record."""
-    where: str | None = None
+    where: Annotated[str | None, Option("Shaping", "CONDITION")] = None
     """A SQL condition that a record must meet, such as score >= 4 and lang = 'en'."""
-    config: ColumnName | None = None
+    config: Annotated[ColumnName | None, Option("Reading", "NAME")] = None
     """Which configuration of a Hub dataset, or which sheet of a workbook."""
-    header: bool | None = None
+    header: Annotated[bool | None, Option("Reading")] = None
     """False: a table has no header, and its columns are named 1, 2 and so on."""
-    ignore: list[ColumnName] | None = None
+    ignore: Annotated[list[ColumnName] | None, Option("Reading", "COLUMN")] = None
     """Columns that are unused on purpose, and so get no warning."""
-    pretemplated: bool | None = None
+    pretemplated: Annotated[bool | None, Option("Reading")] = None
     """True: the text already holds the model's control tokens, which are real and are not stripped. False: what
     looks like a template's markers is text. By default, a well-known layout is read back into turns."""
-    keep_secrets: bool | None = None
+    keep_secrets: Annotated[bool | None, Option("Filtering")] = None
     """Trains records that hold a key or token, which are otherwise rejected."""
-    anonymous: bool | None = None
+    anonymous: Annotated[bool | None, Option("S3")] = None
     """Reads a public bucket with no keys."""
-    profile: ColumnName | None = None
+    profile: Annotated[ColumnName | None, Option("S3", "NAME")] = None
     """Reads from S3 under this AWS profile."""
 
     @field_validator("encoding")
@@ -182,18 +197,20 @@ class Gates(Settings):
     """What a new version must meet. Each is a fraction of the latest version."""
 
     max_shrink: float | None = Field(None, ge=0, le=1)
-    """With `max_growth`, of the trained tokens in training: overall, and of each source. Under an unchanged recipe,
-    the default is 0.5."""
+    """How far the trained tokens in training may fall: overall, and of each source. Under an unchanged recipe, the
+    default is 0.5."""
     max_growth: float | None = Field(None, ge=0)
+    """How far they may rise."""
     max_val_change: float | None = Field(None, ge=0)
     """Of the validation rows: those that came, or those that went, whichever are more."""
 
 
 class Recipe(Reading):
-    sources: list[Source] = Field(min_length=1)
-    out: Location
-    """Where the dataset goes: a local folder or s3://bucket/prefix."""
-    tokenizer: Location
+    sources: Annotated[list[Source], NoOption] = Field(min_length=1)
+    """What to read. Each is a file, a folder or a glob, with any settings of its own."""
+    out: Annotated[Location, Option(metavar="URL")]
+    """Where the result goes: a local path or s3://bucket/prefix."""
+    tokenizer: Annotated[Location, Option(metavar="NAME|DIR")]
     """A model name on the Hugging Face Hub, or a folder."""
     revision: ColumnName | None = None
     """The tokenizer's branch, tag or commit on the Hub."""
@@ -203,51 +220,61 @@ class Recipe(Reading):
         Annotated[str, Tag("<name>")] | Annotated[Template, Tag("<definition>")],
         Discriminator(lambda value: "<name>" if isinstance(value, str) else "<definition>"),
         BeforeValidator(path_to_text),
+        Option("Tokens", "auto|NAME|FILE.jinja"),
     ] = "auto"
     """auto for the tokenizer's own, a built-in name, one of the tokenizer's names, a .jinja file, or a definition."""
-    template_kwargs: dict[str, JsonValue] = {}
+    template_kwargs: Annotated[dict[str, JsonValue], Option("Tokens")] = {}
     """Variables for a Jinja template, such as {enable_thinking: false}."""
-    template_date: datetime.date = datetime.date(2024, 7, 26)
+    template_date: Annotated[datetime.date, Option("Tokens")] = datetime.date(2024, 7, 26)
     """What a Jinja template sees as today's date."""
-    control_tokens: list[str] = []
+    control_tokens: Annotated[list[str], Option("Tokens", "TOKEN")] = []
     """Special tokens that are real where a message holds them. All others stay text."""
-    text_tokens: list[str] = []
+    text_tokens: Annotated[list[str], Option("Tokens", "TOKEN")] = []
     """Special tokens that many answers hold, and mean as text."""
-    max_length: int = Field(2048, ge=4, le=2**24)
-    overlong: Overlong = "split"
-    max_history: int | None = Field(None, ge=0)
+    max_length: Annotated[int, Option("Tokens")] = Field(2048, ge=4, le=2**24)
+    """The most tokens in a row."""
+    overlong: Annotated[Overlong, Option("Tokens")] = "split"
+    """What to do with a longer record."""
+    max_history: Annotated[int | None, Option("Tokens")] = Field(None, ge=0)
     """The most tokens of earlier turns that a row of a cut chat repeats. Default: as many as fit."""
-    train_on: TrainOn = "all-turns"
-    strip: list[Annotated[str, Field(min_length=1)]] = ["</s>"]
+    train_on: Annotated[TrainOn, Option("Tokens")] = "all-turns"
+    """Where the loss falls in a chat."""
+    strip: Annotated[list[Annotated[str, Field(min_length=1)]], Option("Reading")] = ["</s>"]
     """Strings to remove from all text."""
-    max_chars: int | None = Field(None, gt=0)
+    max_chars: Annotated[int | None, Option("Tokens")] = Field(None, gt=0)
     """Keeps only this many characters of a plain text."""
-    chunk_margin: int = Field(0, ge=0)
+    chunk_margin: Annotated[int, Option("Parallel text")] = Field(0, ge=0)
     """Tokens to leave free in each chunk of parallel text."""
-    keep: list[ColumnName] = []
+    keep: Annotated[list[ColumnName], Option("Shaping", "COLUMN")] = []
     """Columns or paths to carry into the shards, as text."""
-    reject_on: list[CheckName] = []
+    reject_on: Annotated[list[CheckName], Option("Filtering")] = []
     """Data checks that become filters."""
-    dedup: bool = True
-    near_dedup: float | None = Field(None, ge=0.5, le=1)
+    dedup: Annotated[bool, Option("Filtering")] = True
+    """Removes exact duplicates."""
+    near_dedup: Annotated[float | None, Option("Filtering")] = Field(None, ge=0.5, le=1)
     """Removes records at least this similar (Jaccard) to an earlier kept one."""
-    decontaminate: list[Source] = []
+    decontaminate: Annotated[list[Source], Option("Filtering", "INPUT")] = []
     """Benchmarks, written like sources. Records that hold one of their items are removed."""
-    tokens: int | None = Field(None, gt=0)
+    tokens: Annotated[int | None, Option("Mixing")] = Field(None, gt=0)
     """The size of the training set. Default: with shares, the largest mix that repeats nothing."""
-    mix_by: MixBy = "tokens"
+    mix_by: Annotated[MixBy, Option("Mixing")] = "tokens"
     """What `share` and `tokens` count."""
-    val_fraction: float = Field(_VAL_FRACTION, ge=0, le=1)
-    max_val: int | None = Field(None, ge=0)
+    val_fraction: Annotated[float, Option("Validation")] = Field(_VAL_FRACTION, ge=0, le=1)
+    """The share of groups for validation."""
+    max_val: Annotated[int | None, Option("Validation")] = Field(None, ge=0)
     """The most validation groups of a source. 0: no cap. Default: 50 at the default val_fraction, and else no cap."""
     seed: int = Field(666, ge=0, lt=2**63)
-    max_reject_fraction: float = Field(0.1, ge=0, le=1)
-    gates: Gates | None = None
+    """For the split, sampling and shuffling."""
+    max_reject_fraction: Annotated[float, Option("Filtering")] = Field(0.1, ge=0, le=1)
+    """A build fails if more of a source is rejected."""
+    gates: Annotated[Gates | None, NoOption] = None
+    """What a new version must meet to be published."""
     workers: int | None = Field(None, ge=1)
     """Processes to use. Default: one a core."""
-    train: Training | None = None
+    train: Annotated[Training | None, NoOption] = None
     """What `sft deploy` and `sft serve` train on each new version."""
-    recipe_format: int = RECIPE_FORMAT
+    recipe_format: Annotated[int, NoOption] = RECIPE_FORMAT
+    """The version of the recipe's own format."""
 
     @model_validator(mode="before")
     @classmethod

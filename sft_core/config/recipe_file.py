@@ -1,5 +1,6 @@
-"""Reads a recipe's YAML file into plain values."""
+"""Reads YAML into plain values: a recipe's file, or a mapping on the command line."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,28 @@ class _Loader(yaml.SafeLoader):
                     self.repeats.append((line, key.value, lines[key.value]))
                 lines.setdefault(key.value, line)
         return mapping
+
+
+def read_mapping(text: str, flag: str) -> dict[str, Any]:
+    """The value of an option, in JSON or YAML. JSON comes first, since YAML reads a few of its spellings otherwise."""
+    try:
+        values = json.loads(text)
+    except ValueError:
+        try:
+            values = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError):
+            values = None
+    if not isinstance(values, dict) or _has_joined_pair(values):
+        raise SftError(f"{flag} takes a JSON or YAML mapping. Write it as '{{name: value}}', with that space.")
+    return values
+
+
+def _has_joined_pair(values: dict[Any, Any]) -> bool:
+    """YAML reads {factor:4} and {factor=4} as a key with no value."""
+    return any(
+        _has_joined_pair(value) if isinstance(value, dict) else value is None and bool({":", "="} & set(str(key)))
+        for key, value in values.items()
+    )
 
 
 def read_recipe_file(path: str | Path) -> dict[str, Any]:

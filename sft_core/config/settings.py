@@ -12,6 +12,8 @@ from pydantic import (
     ConfigDict,
     ModelWrapValidatorHandler,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
@@ -75,6 +77,18 @@ def validate(model: type[SettingsT], values: object, where: str) -> SettingsT:
             problems.append(f"{name}: {message}" if name else message)
         sentences = [problem if problem.endswith((".", "?")) else f"{problem};" for problem in problems]
         raise SftError(f"{where}: {' '.join(sentences).removesuffix(';')}") from None
+
+
+def expecting(description: str) -> WrapValidator:
+    """Gives a union one error, in place of one for each of its members."""
+
+    def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"Input should be {description}") from None
+
+    return WrapValidator(check)
 
 
 def refuse_credentials(url: str) -> str:

@@ -1,10 +1,12 @@
 """The settings of a training run."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
 
-from sft_core.config.settings import Location, Settings
+from sft_core.config.option import Option
+from sft_core.config.settings import Location, Settings, expecting
 
 Batching = Literal["padding", "bucketing", "packing"]
 Precision = Literal["auto", "bf16", "fp32"]
@@ -13,6 +15,8 @@ Schedule = Literal["cosine", "linear", "constant"]
 Sharding = Literal["none", "fsdp"]
 Attention = Literal["auto", "eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"]
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
+_BoolOrAuto = Annotated[bool | Literal["auto"], expecting("true, false or auto")]
+_CountOrAuto = Annotated[PositiveInt | Literal["auto"], expecting("a whole number from 1 up, or auto")]
 
 
 def _split_names(value: object) -> object:
@@ -23,65 +27,87 @@ def _split_names(value: object) -> object:
     return value
 
 
+def _read_exponents(value: JsonValue) -> JsonValue:
+    """YAML takes 1e6 and 1e-5 for text, and a model's config has no type that would convert them."""
+    if isinstance(value, dict):
+        return {key: _read_exponents(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_read_exponents(item) for item in value]
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,2}", value)
+    return float(str(value)) if is_number else value
+
+
 class Training(Settings):
-    model: Location
+    model: Annotated[Location, Option(metavar="NAME|DIR")]
     """A causal language model: a name on the Hugging Face Hub, or a folder."""
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
-    config_overrides: dict[str, JsonValue] = {}
+    config_overrides: Annotated[dict[str, JsonValue], AfterValidator(_read_exponents)] = {}
     """Merged into the model's config and saved with it, such as {rope_parameters: {rope_type: yarn, factor: 4}}."""
-    out: Location
+    out: Annotated[Location, Option(metavar="URL")]
     """Where the model, checkpoints and metrics go: a local folder or s3://bucket/prefix."""
-    epochs: int | None = Field(None, ge=1)
-    """Default: 1, or as many as max_steps needs."""
-    max_steps: int | None = Field(None, ge=1)
-    batch_size: int | None = Field(None, ge=1)
+    epochs: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
+    """Passes over the training set. Default: 1, or as many as max_steps needs."""
+    max_steps: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
+    """Stop after this many optimizer steps."""
+    batch_size: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
     """The most rows in one forward pass of one process. Default: as many as microbatch_tokens allows."""
-    global_batch_size: int | None = Field(None, ge=1)
+    global_batch_size: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
     """Rows in one optimizer step, reached by accumulating gradients. Default: batch_size, or 8, a process."""
-    batching: Batching = "padding"
-    microbatch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    batching: Annotated[Batching, Option("Steps")] = "padding"
+    """How rows make a batch."""
+    microbatch_tokens: Annotated[_CountOrAuto, Option("Memory and speed")] = "auto"
     """The tokens of one forward pass. auto: as many as fit."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: Annotated[float | None, Option("Optimizer")] = Field(None, gt=0)
     """The peak rate. Default: 2e-5, or 2e-4 with LoRA."""
-    schedule: Schedule = "cosine"
-    warmup_fraction: float = Field(0.03, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
-    max_grad_norm: float = Field(1.0, ge=0)
-    """0: no clipping."""
-    lora_rank: int | None = Field(None, ge=1)
+    schedule: Annotated[Schedule, Option("Optimizer")] = "cosine"
+    """How the rate decays."""
+    warmup_fraction: Annotated[float, Option("Optimizer")] = Field(0.03, ge=0, lt=1)
+    """The share of steps that warm up."""
+    weight_decay: Annotated[float, Option("Optimizer")] = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: Annotated[float, Option("Optimizer")] = Field(1.0, ge=0)
+    """Gradients are clipped to this norm. 0: no clipping."""
+    lora_rank: Annotated[int | None, Option("LoRA")] = Field(None, ge=1)
     """Trains a LoRA adapter of this rank. Default: full fine-tuning."""
-    lora_alpha: float | None = Field(None, gt=0)
-    """Default: twice the rank."""
-    lora_dropout: float = Field(0.0, ge=0, lt=1)
-    lora_targets: Annotated[list[str], BeforeValidator(_split_names)] = []
+    lora_alpha: Annotated[float | None, Option("LoRA")] = Field(None, gt=0)
+    """The adapter is scaled by this over its rank. Default: twice the rank."""
+    lora_dropout: Annotated[float, Option("LoRA")] = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    lora_targets: Annotated[list[str], BeforeValidator(_split_names), Option("LoRA", "NAME,…")] = []
     """The layers to adapt, by the ends of their names. Default: every linear layer and expert."""
-    load_in_4bit: bool = False
+    load_in_4bit: Annotated[bool, Option("LoRA")] = False
     """Keep the frozen weights in NF4, through bitsandbytes."""
-    sharding: Sharding = "none"
+    sharding: Annotated[Sharding, Option("Memory and speed")] = "none"
     """fsdp divides the weights, gradients and optimizer among the processes."""
-    attention: Attention = "auto"
+    attention: Annotated[Attention, Option("Memory and speed")] = "auto"
     """auto: variable-length flash attention where the model allows it, else the one that transformers chooses."""
-    precision: Precision = "auto"
+    precision: Annotated[Precision, Option("Memory and speed")] = "auto"
     """auto: bf16 on a GPU that has it, else fp32."""
-    master_weights: MasterWeights = "auto"
+    master_weights: Annotated[MasterWeights, Option("Memory and speed")] = "auto"
     """The type of trained weights and their moments. bf16 rounds stochastically. auto: fp32 where it fits."""
-    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    gradient_checkpointing: Annotated[_BoolOrAuto, Option("Memory and speed")] = "auto"
     """Recomputes activations to save memory. auto: only as many as the memory demands."""
-    compile: bool | Literal["auto"] = "auto"
+    compile: Annotated[_BoolOrAuto, Option("Memory and speed")] = "auto"
     """Compiles the blocks and the loss. auto: on a GPU, where the run is long enough to repay it."""
     seed: int = Field(0, ge=0, lt=2**31)
-    eval_every: int = Field(200, ge=1)
-    max_loss_increase: float = Field(0.5, ge=0)
+    """For the order of batches and for the model."""
+    eval_every: Annotated[int, Option("Validation")] = Field(200, ge=1)
+    """Steps between evaluations."""
+    max_loss_increase: Annotated[float, Option("Validation")] = Field(0.5, ge=0)
     """A run fails if its validation loss ends over this fraction above its start, and by over 0.1."""
-    checkpoint_every: int = Field(200, ge=1)
-    keep_checkpoints: int = Field(2, ge=1)
-    loader_workers: int = Field(0, ge=0)
-    nproc: int = Field(1, ge=1)
+    checkpoint_every: Annotated[int, Option("Checkpoints and tracking")] = Field(200, ge=1)
+    """Steps between checkpoints."""
+    keep_checkpoints: Annotated[int, Option("Checkpoints and tracking")] = Field(2, ge=1)
+    """How many checkpoints to keep. Older ones are removed."""
+    loader_workers: Annotated[int, Option("Memory and speed")] = Field(0, ge=0)
+    """DataLoader workers a process."""
+    nproc: Annotated[int, Option("Memory and speed")] = Field(1, ge=1)
     """Processes on this machine, one a GPU."""
-    report_to: Annotated[list[Tracker], BeforeValidator(_split_names)] = []
+    report_to: Annotated[list[Tracker], BeforeValidator(_split_names), Option("Checkpoints and tracking")] = []
+    """The trackers that get the metrics too."""
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:
