@@ -1,18 +1,23 @@
-"""Examples: the rows of a dataset as named columns, with no Python object for a token."""
+"""Examples: the rows of a dataset as named columns, with no Python object for a token.
+
+A column is declared once, in `COLUMNS`. The cache, the shards, the row hashes and the loader then carry it in any
+dataset that has it. What fills it calls `Examples.with_columns`.
+"""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sft_core.data.rows import IGNORED, Int32, Int64, gather, offsets_of
+from sft_core.data.rows import IGNORED, Int32, Int64, Row, gather, offsets_of
+from sft_core.errors import SftError
 
 
 class Per(enum.Enum):
-    """What a column has one value for."""
+    """What a column has one value for. A value is a number, or a vector of the same size throughout a dataset."""
 
     TOKEN = enum.auto()
     TARGET = enum.auto()
@@ -21,27 +26,42 @@ class Per(enum.Enum):
 
 
 class Column(NamedTuple):
+    """The declaration of a column."""
+
     per: Per
     dtype: type[np.generic]
     padding: float = 0
+    """What a padded batch holds where the column has no value."""
+    default: float | None = None
+    """For a column of numbers: the value in rows that lack it. With None, all rows of a dataset have it or none do."""
 
 
 COLUMNS = {
     "input_ids": Column(Per.TOKEN, np.int32),
     "labels": Column(Per.TOKEN, np.int32, padding=IGNORED),
 }
+REQUIRED = ("input_ids", "labels")
+"""Every dataset has these. A label is its token's id, or IGNORED."""
 
 
 class Ragged(NamedTuple):
     """A column's values for some examples, end to end."""
 
     values: NDArray[Any]
+    """[values], or [values, k]."""
     offsets: Int64
     """[examples + 1], from 0."""
 
+    def take(self, rows: ArrayLike) -> "Ragged":
+        places = np.asarray(rows, np.int64)
+        sizes = np.diff(self.offsets)[places]
+        return Ragged(gather(self.values, self.offsets[places], sizes), offsets_of(sizes))
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Examples:
+    """Some rows of a dataset. Each column has offsets of its own."""
+
     columns: Mapping[str, Ragged]
 
     def __len__(self) -> int:
@@ -59,9 +79,60 @@ class Examples:
     def lengths(self) -> Int32:
         return np.diff(self.columns["input_ids"].offsets).astype(np.int32)
 
+    @property
+    def optional(self) -> dict[str, Ragged]:
+        """The columns that not every dataset has."""
+        return {name: column for name, column in self.columns.items() if name not in REQUIRED}
+
+    @property
+    def is_target(self) -> NDArray[np.bool_]:
+        """[tokens]"""
+        labels, offsets = self.columns["labels"]
+        is_target: NDArray[np.bool_] = labels != IGNORED
+        is_target[offsets[:-1]] = False
+        return is_target
+
+    def offsets(self, per: Per) -> Int64:
+        """The offsets of a column that has a value for each token, target or example."""
+        by_token = self.columns["input_ids"].offsets
+        if per is Per.TARGET:
+            return offsets_of(self.is_target)[by_token]
+        return by_token if per is Per.TOKEN else np.arange(len(by_token))
+
     def take(self, rows: ArrayLike) -> "Examples":
-        places, taken = np.asarray(rows, np.int64), {}
+        return Examples({name: column.take(rows) for name, column in self.columns.items()})
+
+    def row(self, index: int) -> Row:
+        row = {}
         for name, (values, offsets) in self.columns.items():
-            sizes = np.diff(offsets)[places]
-            taken[name] = Ragged(gather(values, offsets[places], sizes), offsets_of(sizes))
-        return Examples(taken)
+            is_single = COLUMNS[name].per is Per.EXAMPLE
+            row[name] = values[index] if is_single else values[offsets[index] : offsets[index + 1]]
+        return row
+
+    def with_columns(self, **columns: ArrayLike) -> "Examples":
+        """Add declared columns, each given as the values of all examples end to end."""
+        added = {}
+        for name, given in columns.items():
+            column = COLUMNS[name]
+            values, offsets = np.ascontiguousarray(given, column.dtype), self.offsets(column.per)
+            if len(values) != offsets[-1]:
+                raise ValueError(f"{name} has {len(values)} values for {offsets[-1]} {column.per.name.lower()}s")
+            added[name] = Ragged(values, offsets)
+        return Examples({**self.columns, **added})
+
+    def with_defaults(self, names: Iterable[str]) -> "Examples":
+        """Add those of these columns that the examples lack."""
+        filled = {}
+        for name in set(names) - self.columns.keys():
+            column = COLUMNS[name]
+            if column.default is None:
+                raise SftError(f'Only some rows have "{name}". Give it to all, or build them as two datasets.')
+            filled[name] = np.full(self.offsets(column.per)[-1], column.default)
+        return self.with_columns(**filled)
+
+    def untrained(self, where: NDArray[np.bool_]) -> "Examples":
+        """Take these tokens out of the loss. Those that were targets lose their values in the columns by target."""
+        labels, offsets = self.columns["labels"]
+        masked = Examples({**self.columns, "labels": Ragged(np.where(where, IGNORED, labels), offsets)})
+        by_target = [name for name in self.columns if COLUMNS[name].per is Per.TARGET]
+        return masked.with_columns(**{name: self[name][~where[self.is_target]] for name in by_target})

@@ -1,11 +1,17 @@
-"""The row schema: what the encoder writes, the cache keeps, the frame stages see and a shard holds."""
+"""The row schema: what the encoder writes, the cache keeps, the frame stages see and a shard holds.
+
+A table of rows has the columns of its examples, then KEYS, and then the text columns of `Record.columns`.
+"""
+
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sft_core.data.examples import COLUMNS, Examples, Per, Ragged
 from sft_core.data.records import Record
-from sft_core.data.rows import Rows, ids_of, labels_of
+from sft_core.data.rows import IGNORED, Int32, offsets_of
 from sft_core.data.targets import Targets
 
 KEYS = pa.schema(
@@ -27,10 +33,8 @@ KEYS = pa.schema(
     }
 )
 """All that the driver knows of a row."""
-ROW = KEYS.append(pa.field("tokens", pa.large_list(pa.int32())))
-"""Each of `Record.columns` follows these, and reaches the shards as it is."""
 _FURTHER = "+"
-"""Starts the name of such a column until then, so that none can be taken for one of ours."""
+"""Starts the name of a text column until it reaches a shard, so that none can be taken for one of ours."""
 LOSSES = pa.schema(
     {
         "line": pa.int64(),
@@ -43,8 +47,9 @@ LOSSES = pa.schema(
 )
 
 
-def row_table(rows: Rows, records: list[Record], targets: Targets) -> pa.Table:
+def row_table(examples: Examples, records: list[Record], targets: Targets, seams: Int32) -> pa.Table:
     """`records` has the record of each row."""
+    labels, offsets = examples.columns["labels"]
     high, low, group, asked = np.frombuffer(b"".join([record.digest for record in records]), ">u8").reshape(-1, 4).T
     is_first = [record is not before for before, record in zip([None, *records], records, strict=False)]
     columns = {
@@ -59,12 +64,11 @@ def row_table(rows: Rows, records: list[Record], targets: Targets) -> pa.Table:
         "pin": np.array([record.pin for record in records], np.uint8),
         "targets": targets.hashes,
         "target_sizes": targets.sizes,
-        "length": rows.lengths,
-        "trained": rows.trained,
-        "seams": rows.seams,
-        "tokens": token_column(rows),
+        "length": examples.lengths,
+        "trained": np.add.reduceat(labels != IGNORED, offsets[:-1], dtype=np.int32),
+        "seams": seams,
     }
-    table = pa.table(columns, schema=ROW)
+    table = with_examples(pa.table(columns, schema=KEYS), examples)
     return _with_further_columns(table, records, is_first) if records else table
 
 
@@ -78,12 +82,47 @@ def _with_further_columns(table: pa.Table, records: list[Record], is_first: list
     return table
 
 
-def token_column(rows: Rows) -> pa.Array:
-    return pa.LargeListArray.from_arrays(rows.offsets, rows.tokens)
+def example_columns(schema: pa.Schema) -> list[str]:
+    """The declared columns that a table has. Text is a record's own column, whatever its name."""
+    return [field.name for field in schema if field.name in COLUMNS and field.type != pa.string()]
 
 
-def rows_of(table: pa.Table) -> Rows:
-    return Rows.of(pc.list_flatten(table["tokens"]).to_numpy(), table["length"].to_numpy())
+def examples_of(table: pa.Table) -> Examples:
+    """From a table of rows, or a part of a shard."""
+    return Examples({name: from_arrow(table[name]) for name in example_columns(table.schema)})
+
+
+def with_examples(table: pa.Table, examples: Examples) -> pa.Table:
+    """The table with these examples in place of its own."""
+    table = table.drop_columns(example_columns(table.schema))
+    for place, name in enumerate(filter(examples.columns.__contains__, COLUMNS)):
+        table = table.add_column(place, name, to_arrow(examples.columns[name], COLUMNS[name].per))
+    return table
+
+
+def with_defaults(table: pa.Table, names: Iterable[str]) -> pa.Table:
+    """Add those of these declared columns that a table of rows lacks."""
+    missing = set(names) - set(table.column_names)
+    return with_examples(table, examples_of(table).with_defaults(missing)) if missing else table
+
+
+def to_arrow(column: Ragged, per: Per) -> pa.Array:
+    """A list for each example, or one value in a column by example. A vector is a list of fixed size."""
+    values = pa.array(column.values.ravel())
+    if column.values.ndim > 1:
+        values = pa.FixedSizeListArray.from_arrays(values, column.values.shape[1])
+    return values if per is Per.EXAMPLE else pa.ListArray.from_arrays(pa.array(column.offsets, pa.int32()), values)
+
+
+def from_arrow(column: pa.ChunkedArray) -> Ragged:
+    """The inverse of `to_arrow`."""
+    if pa.types.is_list(column.type):
+        values, offsets = pc.list_flatten(column), offsets_of(pc.list_value_length(column).to_numpy())
+    else:
+        values, offsets = column, np.arange(len(column) + 1)
+    if pa.types.is_fixed_size_list(values.type):
+        return Ragged(pc.list_flatten(values).to_numpy().reshape(-1, values.type.list_size), offsets)
+    return Ragged(values.to_numpy(), offsets)
 
 
 def further_columns(table: pa.Table) -> list[str]:
@@ -97,13 +136,10 @@ def with_origin(table: pa.Table, file: str, lines_before: int) -> pa.Table:
 
 def shard_table(table: pa.Table, source: str) -> pa.Table:
     """Rows that have their origin, in the columns that docs/format.md describes."""
-    rows = rows_of(table)
-    offsets = pa.array(rows.offsets, pa.int32())
     columns = {
-        "input_ids": pa.ListArray.from_arrays(offsets, ids_of(rows.tokens)),
-        "labels": pa.ListArray.from_arrays(offsets, labels_of(rows.tokens)),
-        "length": rows.lengths,
-        "source": pa.repeat(source, len(rows)),
+        **{name: table[name].combine_chunks() for name in example_columns(table.schema)},
+        "length": table["length"].combine_chunks(),
+        "source": pa.repeat(source, len(table)),
         "origin": table["origin"],
         "group": table["group"].to_numpy().astype(">u8").tobytes().hex(" ", 8).split(),
     }

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sft_core.data.rows import Int32, Int64, Rows, offsets_of
+from sft_core.data.examples import Examples, Per
+from sft_core.data.rows import IGNORED, Int32, Int64, offsets_of
 
 NO_ANSWER = 0
 """Stands for the hash of what is trained before a row's first answer, as its prompt is under `train_on: everything`."""
@@ -53,9 +54,8 @@ def tokens_of_first(counts: Int64, sizes: pa.Array) -> Int32:
     return np.asarray(sums[np.minimum(edges[:-1] + counts, edges[1:])] - sums[edges[:-1]], np.int32)
 
 
-def with_context(rows: Rows, context: Int32) -> Rows:
-    """The same rows, with the first `context` trained tokens of each untrained."""
-    is_trained = rows.tokens >= 0
-    before = offsets_of(is_trained)
-    is_context = is_trained & (before[:-1] < np.repeat(before[rows.offsets[:-1]] + context, rows.lengths))
-    return Rows(np.where(is_context, ~rows.tokens, rows.tokens), rows.offsets, rows.seams)
+def with_context(examples: Examples, context: Int32) -> Examples:
+    """The same examples, with the first `context` trained tokens of each untrained."""
+    before = offsets_of(examples["labels"] != IGNORED)  # [tokens + 1]: how many are trained before each.
+    limits = before[examples.offsets(Per.TOKEN)[:-1]] + context
+    return examples.untrained(before[:-1] < np.repeat(limits, examples.lengths))

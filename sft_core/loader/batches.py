@@ -1,6 +1,7 @@
 """The map-style dataset behind the loader: from (epoch, step) to one rank's batch, in any process."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,8 @@ import torch
 
 from sft_core.config.training import Batching
 from sft_core.data.examples import Examples
-from sft_core.data.rows import Int64, ids_of, labels_of
+from sft_core.data.rows import Int64
 from sft_core.loader.cache import BlockCache
-from sft_core.loader.collate import Batch, Collator, packed, padded, with_zero_loss
 from sft_core.loader.order import Sequential, Shuffled
 from sft_core.store.manifest import Shard
 from sft_core.store.storage import Store
@@ -49,7 +49,7 @@ class _Local:
 
 
 @dataclass(eq=False)
-class Batches(torch.utils.data.Dataset[Batch]):
+class Batches(torch.utils.data.Dataset[Any]):
     store: Store
     shards: list[Shard]
     max_length: int
@@ -57,8 +57,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
     first: int
     last: int
     """With `first`, this rank's slice of the global batch."""
-    collator: Collator | None
-    """None: batches are `Items`, for the trainer to lay out."""
+    view: Callable[[Items], Any] | None
+    """Makes a batch of its items, in the process that read them. None: they are the batch."""
     cache_dir: Path
     cache_bytes: int | None
     _local: _Local | None = None
@@ -73,16 +73,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
 
     def __getitem__(self, position: tuple[int, int]) -> Any:
         cache, wanted = self._rows(*position)
-        tokens, lengths = cache.read(wanted)
-        ids, labels = ids_of(tokens), labels_of(tokens)
-        if self.collator is None:
-            return Items(Examples.of(lengths, input_ids=ids, labels=labels), [len(inside) for _, inside in wanted])
-        if self.ordering.batching == "packing":
-            batch = packed(self.collator, ids, labels, lengths, [len(inside) for _, inside in wanted] or [0])
-        else:
-            batch = padded(self.collator, ids, labels, lengths if wanted else np.zeros(1, np.int32))
-        # A rank with nothing left in the last step gets one row of padding, so that all take equal steps.
-        return batch if wanted else with_zero_loss(batch)
+        items = Items(cache.read(wanted), [len(rows) for _, rows in wanted])
+        return self.view(items) if self.view else items
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_local": None}

@@ -1,7 +1,8 @@
 """A node-local, size-capped cache of decoded blocks, shared by all ranks and workers on a machine.
 
 A block is downloaded and decoded once a node. Rows are then read from its file, so a process holds only their lengths
-and hashes, however large the shuffle window is. A file is a checksum, then each row's length and the marked tokens.
+and hashes, however large the shuffle window is. A file is a checksum, a line of JSON that describes its columns, the
+size in bytes of each cell, and the cells. A cell is what one column has for one row, and they lie column by column.
 """
 
 import contextlib
@@ -12,23 +13,28 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
+import orjson
 import pyarrow.parquet as pq
 from filelock import FileLock
 from xxhash import xxh3_64_intdigest
 
+from sft_core.data.examples import Examples, Ragged
 from sft_core.data.hashing import checksum, key_of
+from sft_core.data.marked import compact, expand
 from sft_core.data.packing import pack
-from sft_core.data.rows import Int32, Int64, Rows, offsets_of
+from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.errors import SftError
 from sft_core.loader.order import LANES, WINDOW_BLOCKS
 from sft_core.store.manifest import Block, Shard
-from sft_core.store.row_hashes import hash_rows
-from sft_core.store.shards import read_block, read_footer, read_rows
+from sft_core.store.shards import read_block, read_examples, read_footer
 from sft_core.store.storage import Store
 
+_LAYOUT = 2
+"""Part of each file's name, since releases may share a folder."""
 _CHECKSUM_BYTES = 16
 _BLOCKS_IN_USE = 4 * LANES * WINDOW_BLOCKS
 """A window of at most 1.5 times the usual size in each lane, the next one too, and room to evict."""
@@ -40,30 +46,44 @@ def default_folder() -> Path:
 
 
 def _file_size(block: Block) -> int:
-    return _CHECKSUM_BYTES + 4 * (block.rows + block.tokens)
+    """Roughly, and without optional columns."""
+    return 4 * (block.rows + block.tokens)
+
+
+def _serialize(examples: Examples) -> bytes:
+    """A block's file, after its checksum."""
+    columns = compact(examples)
+    header = [(name, values.dtype.str, values.shape[1:]) for name, (values, _) in columns.items()]
+    sizes = np.concatenate([np.diff(offsets) * values[:1].nbytes for values, offsets in columns.values()])
+    return b"".join([orjson.dumps(header), b"\n", sizes.data, *(values.data for values, _ in columns.values())])
 
 
 class _Entry:
-    def __init__(self, path: str, data: memoryview, rows: int, capacity: int) -> None:
-        self._path, self._capacity = path, capacity
-        self.lengths: Int32 = np.frombuffer(data, np.int32, rows, _CHECKSUM_BYTES).copy()
-        positions = _CHECKSUM_BYTES + 4 * (rows + offsets_of(self.lengths))
-        hashes = hash_rows(Rows.of(np.frombuffer(data, np.int32, offset=positions[0]), self.lengths))
-        self._positions, self._hashes = positions.data, hashes.data  # A memoryview is quicker to index.
+    def __init__(self, path: str, data: bytes, rows: int, capacity: int) -> None:
+        self._path, self._rows, self._capacity = path, rows, capacity
         self._descriptor: int | None = None
+        start = data.index(b"\n", _CHECKSUM_BYTES) + 1
+        header = orjson.loads(data[_CHECKSUM_BYTES:start])
+        self.value_types = {name: np.dtype((dtype, tuple(shape))) for name, dtype, shape in header}
+        sizes = np.frombuffer(data, np.int64, len(header) * rows, start)  # [cells]
+        self.lengths: Int32 = (sizes[:rows] // 4).astype(np.int32)  # The tokens come first.
+        positions, view = start + sizes.nbytes + offsets_of(sizes), memoryview(data)
+        hashes = np.array([xxh3_64_intdigest(view[a:b]) for a, b in pairwise(positions.tolist())], np.uint64)
+        self._positions, self._hashes = positions.data, hashes.data  # A memoryview is quicker to index.
 
-    def read(self, row: int, stays_open: bool) -> bytes | None:
-        """None if the file has been evicted or damaged since it was checked."""
+    def read(self, column: int, row: int, stays_open: bool) -> bytes | None:
+        """A cell. None if the file has been evicted or damaged since it was checked."""
         if self._descriptor is None:
             try:
                 self._descriptor = os.open(self._path, os.O_RDONLY)
             except FileNotFoundError:
                 return None
-        start = self._positions[row]
-        data = os.pread(self._descriptor, self._positions[row + 1] - start, start)
+        cell = column * self._rows + row
+        start = self._positions[cell]
+        data = os.pread(self._descriptor, self._positions[cell + 1] - start, start)
         if not stays_open:
             self.close()
-        return data if xxh3_64_intdigest(data) == self._hashes[row] else None
+        return data if xxh3_64_intdigest(data) == self._hashes[cell] else None
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -85,7 +105,7 @@ class BlockCache:
         self._blocks = [(number, index) for number, shard in enumerate(shards) for index in range(len(shard.blocks))]
         sizes = sorted(_file_size(block) for shard in shards for block in shard.blocks)
         enough = sum(sizes[-_BLOCKS_IN_USE:])
-        self._limit = limit or max(2 << 30, enough)
+        self._limit, self._limit_grows = limit or max(2 << 30, enough), not limit
         self._footers = lru_cache(_BLOCKS_IN_USE)(lambda number: read_footer(store, shards[number]))
         self._footer_locks = [threading.Lock() for _ in shards]
         self._entries: dict[int, _Entry] = {}
@@ -112,15 +132,20 @@ class BlockCache:
         self._open(items)
         return [(block, self._entries[block].packs[index] if packed else [index]) for block, index in items.tolist()]
 
-    def read(self, wanted: list[tuple[int, list[int]]]) -> tuple[Int32, Int32]:
-        """The rows' marked tokens end to end, and their lengths."""
-        pieces, stays_open = [], len(self._entries) <= self._most_open
-        for block, rows in wanted:
-            for row in rows:
-                while (found := self._entries[block].read(row, stays_open)) is None:
-                    self._entries[block] = self._load(block)
-                pieces.append(found)
-        return np.frombuffer(b"".join(pieces), np.int32), np.array([len(piece) // 4 for piece in pieces], np.int32)
+    def read(self, wanted: list[tuple[int, list[int]]]) -> Examples:
+        """The rows that `rows_of` has just named. With none, the result still has the dataset's columns."""
+        entry = next(iter(self._entries.values()), None) or self._load(0)
+        columns, stays_open = {}, len(self._entries) <= self._most_open
+        for column, (name, value_type) in enumerate(entry.value_types.items()):
+            cells = []
+            for block, rows in wanted:
+                for row in rows:
+                    while (cell := self._entries[block].read(column, row, stays_open)) is None:
+                        self._entries[block] = self._load(block)
+                    cells.append(cell)
+            offsets = np.array([0, *accumulate(map(len, cells))]) // value_type.itemsize
+            columns[name] = Ragged(np.frombuffer(bytearray().join(cells), value_type), offsets)
+        return expand(columns)
 
     def origins(self, block: int, rows: list[int]) -> list[str]:
         return list(read_block(*self._place(block), ["origin"])["origin"].take(rows).to_pylist())
@@ -143,8 +168,8 @@ class BlockCache:
         while True:
             path, rows = self._ensure(block)
             with contextlib.suppress(FileNotFoundError):
-                data = memoryview(path.read_bytes())
-                if checksum(data[_CHECKSUM_BYTES:]).encode() == data[:_CHECKSUM_BYTES]:
+                data = path.read_bytes()
+                if checksum(memoryview(data)[_CHECKSUM_BYTES:]).encode() == data[:_CHECKSUM_BYTES]:
                     os.utime(path)
                     return _Entry(str(path), data, rows, self._capacity)
                 path.unlink()
@@ -152,7 +177,7 @@ class BlockCache:
     def _ensure(self, block: int) -> tuple[Path, int]:
         number, index = self._blocks[block]
         shard = self._shards[number]
-        key = key_of(self._store.url(shard.path), index)
+        key = key_of(self._store.url(shard.path), index, _LAYOUT)
         path = self._folder / f"{key}.block"
         try:
             if not path.exists():
@@ -167,13 +192,14 @@ class BlockCache:
         return path, shard.blocks[index].rows
 
     def _fetch(self, block: int, path: Path) -> None:
-        rows = read_rows(*self._place(block))
-        data = np.concatenate([rows.lengths, rows.tokens]).data.cast("B")
+        data = _serialize(read_examples(*self._place(block)))
         temporary = path.with_name(f"{path.name[:2]}.tmp")  # The lock on these two characters guards it.
         with temporary.open("wb") as file:
             file.write(checksum(data).encode())
             file.write(data)
         with self._locked("usage"):
+            if self._limit_grows:  # The manifest does not tell the size of optional columns.
+                self._limit = max(self._limit, min(len(self._blocks), _BLOCKS_IN_USE) * len(data))
             self._make_room(_CHECKSUM_BYTES + len(data))
             temporary.replace(path)
 

@@ -1,17 +1,24 @@
-"""Rows to batches of tensors. Padding is found by length, never by id, so the pad token may be any token."""
+"""The public loader's views of examples, as padded tensors.
+
+Padding is found by length, never by id, so the pad token may be any token.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_core.data.rows import IGNORED, Int32, Int64, offsets_of
+from sft_core.data.examples import COLUMNS, Examples, Per, Ragged
+from sft_core.data.rows import IGNORED, Int64, offsets_of
 from sft_core.errors import SftError, require_extra
 
 require_extra("train", "torch")
 import torch  # noqa: E402
+
+from sft_core.loader.batches import Items  # noqa: E402
 
 Batch = dict[str, torch.Tensor]
 
@@ -34,65 +41,105 @@ class Collator:
             raise SftError("pad_to_length and pad_to_multiple_of must be positive, or None.")
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        ids, labels = (np.concatenate([np.asarray(row[name]) for row in rows]) for name in ("input_ids", "labels"))
-        return padded(self, ids, labels, np.array([len(row["input_ids"]) for row in rows]))
+        names = [name for name in COLUMNS if not isinstance(rows[0].get(name), str | None)]  # Text is from `keep`.
+        examples = Examples({name: _column(rows, name) for name in names})
+        return padded_view(self, Items(examples, [1] * len(rows)))
 
 
-def padded(style: Collator, ids: Int32, labels: Int32, lengths: NDArray[Any]) -> Batch:
-    """From rows laid end to end."""
-    width = _width(style, lengths)
-    grids = np.empty((3, len(lengths), width), np.int64)  # As three, their pages would be mapped anew for each batch.
+def padded_view(style: Collator, items: Items) -> Batch:
+    """A sequence for each example. A column by example is [examples], and any other lies as `labels` does."""
+    examples, sizes = items.examples, items.sizes or [0]
+    ids, offsets = examples.columns["input_ids"]
+    bounds = list(pairwise(offsets.tolist())) or [(0, 0)]
+    width = _width(style, max([end - start for start, end in bounds]))
+    grids = np.empty((3, len(bounds), width), np.int64)  # As three, their pages would be mapped anew for each batch.
     grids[0], grids[1], grids[2] = style.pad_token_id, IGNORED, 0
     real = np.empty((3, len(ids)), np.int64)
-    real[0], real[1], real[2] = ids, labels, 1
-    start = 0
-    for row, length in enumerate(lengths.tolist()):
-        first = 0 if style.padding_side == "right" else width - length
-        grids[:, row, first : first + length] = real[:, start : start + length]
-        start += length
+    real[0], real[1], real[2] = ids, examples["labels"], 1
+    for row, (start, end) in enumerate(bounds):
+        first = 0 if style.padding_side == "right" else width - (end - start)
+        grids[:, row, first : first + end - start] = real[:, start:end]
     batch = dict(zip(("input_ids", "labels", "attention_mask"), map(torch.from_numpy, grids), strict=True))
     if style.padding_side == "left":
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
         batch["labels"][batch["position_ids"] == 0] = IGNORED  # Or a pad would learn to predict a row's first token.
-    return batch
+    for name in examples.optional:
+        if COLUMNS[name].per is Per.EXAMPLE:
+            batch[name] = _place(examples[name], np.array(sizes, bool), COLUMNS[name].padding)
+        else:
+            batch[name] = _by_position(style, examples, name, sizes)
+    return batch if items.sizes else _with_zero_loss(batch)
 
 
-def packed(style: Collator, ids: Int32, labels: Int32, lengths: Int32, rows_per_sequence: Sequence[int]) -> Batch:
-    """Positions restart at each row, and the padding counts as further rows.
+def packed_view(style: Collator, items: Items) -> Batch:
+    """A sequence for each item. Positions restart at each row, and the padding counts as further rows.
 
     transformers finds the rows from that, but only with no attention mask and no cache. So the batch turns the cache
     off, with a tensor, which can be moved to a device like the rest.
     """
-    offsets = offsets_of(lengths)
+    examples, sizes = items.examples, items.sizes or [0]
+    ids, offsets = examples.columns["input_ids"]
+    lengths, labels = offsets[1:] - offsets[:-1], examples["labels"].copy()
     labels[offsets[:-1]] = IGNORED  # Or the last token of one row would learn to predict the first of the next.
-    filled: Int64 = np.diff(offsets[offsets_of(rows_per_sequence)])
-    width = _width(style, filled)
-    columns = np.arange(width)
-    real = columns < filled[:, None] if style.padding_side == "right" else columns >= width - filled[:, None]
+    filled: Int64 = np.diff(offsets[offsets_of(sizes)])
+    real = _real_positions(style, filled)
     # Padding never counts higher than a real row, since a model with learned positions may have no more.
-    positions = (columns - filled[:, None] * (style.padding_side == "right")) % lengths.max(initial=1)
+    positions = (np.arange(real.shape[1]) - filled[:, None] * (style.padding_side == "right")) % lengths.max(initial=1)
     positions[real] = np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)
-    return {
+    batch = {
         "input_ids": _place(ids, real, style.pad_token_id),
         "labels": _place(labels, real, IGNORED),
         "position_ids": torch.from_numpy(positions),
         "use_cache": torch.tensor(False),
     }
+    for name in examples.optional:
+        batch[name] = _by_position(style, examples, name, sizes)
+    return batch if items.sizes else _with_zero_loss(batch)
 
 
-def with_zero_loss(batch: Batch) -> Batch:
-    """For a batch with no trained token. A model's mean loss, and its experts' balance, would each be 0 / 0."""
+def _with_zero_loss(batch: Batch) -> Batch:
+    """For the one row of padding that a rank gets if nothing is left for it, so that all take equal steps.
+
+    A model's mean loss, and its experts' balance, would each be 0 / 0.
+    """
     return batch | {"num_items_in_batch": torch.tensor(1), "output_router_logits": torch.tensor(False)}
 
 
-def _width(style: Collator, lengths: NDArray[Any]) -> int:
-    longest, multiple = int(lengths.max()), style.pad_to_multiple_of or 1
+def _column(rows: Sequence[Mapping[str, Any]], name: str) -> Ragged:
+    column = COLUMNS[name]
+    cells = [np.asarray([row[name]] if column.per is Per.EXAMPLE else row[name], column.dtype) for row in rows]
+    return Ragged(np.concatenate(cells), offsets_of(list(map(len, cells))))
+
+
+def _by_position(style: Collator, examples: Examples, name: str, sizes: list[int]) -> torch.Tensor:
+    """[sequences, width, ...]: a target's value lies at its label, and an example's at each of its tokens."""
+    column, (values, offsets) = COLUMNS[name], examples.columns[name]
+    if column.per is not Per.TOKEN:
+        offsets = examples.offsets(Per.TOKEN)
+    if column.per is Per.EXAMPLE:
+        values = np.repeat(values, examples.lengths, axis=0)
+    where = _real_positions(style, np.diff(offsets[offsets_of(sizes)]))
+    if column.per is Per.TARGET:
+        where[where.nonzero()] = examples.is_target
+    return _place(values, where, column.padding)
+
+
+def _real_positions(style: Collator, filled: Int64) -> NDArray[np.bool_]:
+    """[sequences, width]: which positions are not padding, given how many of each sequence are."""
+    width = _width(style, int(filled.max()))
+    positions = np.arange(width)
+    return positions < filled[:, None] if style.padding_side == "right" else positions >= width - filled[:, None]
+
+
+def _width(style: Collator, longest: int) -> int:
+    multiple = style.pad_to_multiple_of or 1
     if style.pad_to_length and longest > style.pad_to_length:
         raise SftError(f"A row has {longest} tokens, and pad_to_length is {style.pad_to_length}. Raise it.")
     return -(-(style.pad_to_length or max(longest, 1)) // multiple) * multiple
 
 
-def _place(values: Int32, real: NDArray[np.bool_], fill: int) -> torch.Tensor:
-    grid = np.full(real.shape, fill, np.int64)
-    grid[real] = values
+def _place(values: NDArray[Any], where: NDArray[np.bool_], padding: float) -> torch.Tensor:
+    """Whole numbers become int64, which torch wants of ids."""
+    grid = np.full(where.shape + values.shape[1:], padding, np.int64 if values.dtype.kind == "i" else values.dtype)
+    grid[where] = values
     return torch.from_numpy(grid)

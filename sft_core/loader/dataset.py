@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -14,6 +16,7 @@ from sft_core.store.manifest import File, Manifest, Shard, read_manifest
 from sft_core.store.storage import Store
 
 if TYPE_CHECKING:
+    from sft_core.loader.batches import Items
     from sft_core.loader.loader import Loader
 
 
@@ -71,43 +74,68 @@ class Dataset:
     ) -> "Loader":
         """A resumable torch DataLoader of one rank's batches. docs/loading.md explains the options."""
         require_extra("train", "torch")
-        from sft_core.loader.batches import Batches, Ordering
-        from sft_core.loader.cache import default_folder
-        from sft_core.loader.collate import Collator
-        from sft_core.loader.loader import Loader, find_rank
+        from sft_core.loader.collate import Collator, packed_view, padded_view
 
-        if batching not in get_args(Batching):
-            raise SftError(f'batching is "{batching}". Use one of: {", ".join(get_args(Batching))}.')
-        if batch_size < 1:
-            raise SftError(f"batch_size is {batch_size}. Use 1 or more.")
-        rank, world_size = find_rank(rank, world_size)
-        manifest = self._manifest
         collator = Collator(
-            manifest.tokenizer.pad_id,
-            pad_to_length=manifest.max_length if pad_to_max_length or batching == "packing" else None,
+            self._manifest.tokenizer.pad_id,
+            pad_to_length=self._manifest.max_length if pad_to_max_length or batching == "packing" else None,
             pad_to_multiple_of=pad_to_multiple_of,
             padding_side=padding_side,
         )
-        batches = Batches(
-            self._store,
-            shards_of(manifest, split),
-            manifest.max_length,
-            Ordering(manifest.version, split, batching, int(seed), batch_size * world_size),
-            first=rank * batch_size,
-            last=(rank + 1) * batch_size,
-            collator=collator,
-            cache_dir=Path(cache_dir) if cache_dir else default_folder(),
+        return example_loader(
+            self,
+            split,
+            batch_size=batch_size,
+            batching=batching,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            view=partial(packed_view if batching == "packing" else padded_view, collator),
+            cache_dir=cache_dir,
             cache_bytes=cache_bytes,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            multiprocessing_context=multiprocessing_context,
         )
-        options = {"num_workers": num_workers, "pin_memory": pin_memory}
-        return Loader(batches, multiprocessing_context=multiprocessing_context, **options)
 
 
-def example_loader(dataset: Dataset, split: str, **options: Any) -> "Loader":
-    """`Dataset.loader`, with each batch as the `Items` that the padded one is a view of."""
-    loader = dataset.loader(split, **options)
-    loader._batches.collator = None
-    return loader
+def example_loader(
+    dataset: Dataset,
+    split: str,
+    *,
+    batch_size: int = 8,
+    batching: Batching = "padding",
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    view: "Callable[[Items], Any] | None" = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
+    **options: Any,
+) -> "Loader":
+    """A loader of one rank's `Items`, or of what `view` makes of each. Further options go to the DataLoader."""
+    from sft_core.loader.batches import Batches, Ordering
+    from sft_core.loader.cache import default_folder
+    from sft_core.loader.loader import Loader, find_rank
+
+    if batching not in get_args(Batching):
+        raise SftError(f'batching is "{batching}". Use one of: {", ".join(get_args(Batching))}.')
+    if batch_size < 1:
+        raise SftError(f"batch_size is {batch_size}. Use 1 or more.")
+    rank, world_size = find_rank(rank, world_size)
+    manifest = dataset._manifest
+    batches = Batches(
+        dataset._store,
+        shards_of(manifest, split),
+        manifest.max_length,
+        Ordering(manifest.version, split, batching, int(seed), batch_size * world_size),
+        first=rank * batch_size,
+        last=(rank + 1) * batch_size,
+        view=view,
+        cache_dir=Path(cache_dir) if cache_dir else default_folder(),
+        cache_bytes=cache_bytes,
+    )
+    return Loader(batches, **options)
 
 
 def in_use(dataset: Dataset) -> AbstractContextManager[None]:

@@ -10,7 +10,6 @@ import torch
 
 from sft_core.errors import SftError, check_format
 from sft_core.loader.batches import Batches, Ordering
-from sft_core.loader.collate import Batch
 
 STATE_FORMAT = 1
 _ORDERING = tuple(field.name for field in dataclasses.fields(Ordering))
@@ -33,7 +32,7 @@ class _Steps(torch.utils.data.Sampler[list[tuple[int, int]]]):
         self.epoch, self.start = epoch, 0
 
 
-class Loader(torch.utils.data.DataLoader[Batch]):
+class Loader(torch.utils.data.DataLoader[Any]):
     """A full pass moves on to the next epoch. A pass that is given up starts over, unless a state is loaded."""
 
     def __init__(self, batches: Batches, **options: Any) -> None:
@@ -42,12 +41,12 @@ class Loader(torch.utils.data.DataLoader[Batch]):
         # With a generator of its own, starting a pass leaves the global random state alone.
         super().__init__(batches, batch_sampler=self._steps, collate_fn=_only, generator=torch.Generator(), **options)
 
-    def __iter__(self) -> Generator[Batch, None, None]:  # type: ignore[override]
+    def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         epoch, start, self._resume_at = self._epoch, self._resume_at, 0
         self._steps.epoch, self._steps.start, self._step = epoch, start, start
         return self._count(super().__iter__(), epoch, start)
 
-    def _count(self, batches: Iterator[Batch], epoch: int, start: int) -> Generator[Batch, None, None]:
+    def _count(self, batches: Iterator[Any], epoch: int, start: int) -> Generator[Any, None, None]:
         try:
             for done, batch in enumerate(batches, start + 1):
                 self._epoch, self._step = (epoch, done) if done < len(self) else (epoch + 1, 0)
@@ -106,5 +105,5 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _only(batches: list[Batch]) -> Batch:
+def _only(batches: list[Any]) -> Any:
     return batches[0]

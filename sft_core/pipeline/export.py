@@ -15,6 +15,7 @@ from sft_core.data.rows import as_lists
 from sft_core.pipeline import accounts
 from sft_core.pipeline.as_text import KeptRecord, kept_as_text
 from sft_core.stages.base import RecordStage
+from sft_core.stages.encode.rows import Rows
 from sft_core.store.manifest import RecordCounts
 from sft_core.store.storage import Store
 
@@ -46,7 +47,7 @@ class _AsOpenAi(RecordStage):
         if record.kind == "text":
             return {"text": record.messages[0].content}
         if record.kind == "tokens":
-            return as_lists(np.array(record.tokens, np.int32))
+            return as_lists(Rows.of(np.array(record.tokens, np.int32), [len(record.tokens)]).examples().row(0))
         *earlier, last = record.messages
         earlier = [message.as_context() for message in earlier] if self.train_on == "last-turn" else earlier
         optional = {"tools": record.tools, "chat_template_kwargs": record.template_kwargs}

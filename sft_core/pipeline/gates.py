@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sft_core.config.recipe import Gates
-from sft_core.data.schema import rows_of
+from sft_core.data.schema import examples_of
 from sft_core.errors import DamagedError
 from sft_core.stages.shard import ShardJob, read_slice
 from sft_core.store import holds
@@ -31,7 +31,7 @@ class Candidate:
     def row_hashes(self, store: Store, split: str) -> Iterator[Hashes]:
         """From the cache, since a dry run writes no shard."""
         pieces = (piece for job in self.shards if job.split == split for piece in job.slices)
-        return (hash_rows(rows_of(table)) for piece in pieces for table in read_slice(store, piece))
+        return (hash_rows(examples_of(table)) for piece in pieces for table in read_slice(store, piece))
 
 
 def gate_failures(store: Store, gates: Gates | None, latest: Latest | None, new: Candidate) -> list[str]:

@@ -7,8 +7,8 @@ import tokenizers
 
 from sft_core.config.recipe import Recipe
 from sft_core.data.ledger import Ledger, Loss
-from sft_core.data.rows import Int32
-from sft_core.data.schema import rows_of
+from sft_core.data.rows import Row
+from sft_core.data.schema import examples_of
 from sft_core.pipeline.partition import Run
 from sft_core.pipeline.setup import SourceSetup, set_up
 from sft_core.pipeline.stage_list import STAGES
@@ -29,7 +29,7 @@ class SourcePreview:
     name: str
     path: str
     ledger: Ledger
-    rows: list[tuple[str, Int32]] = field(default_factory=list)
+    rows: list[tuple[str, Row]] = field(default_factory=list)
     losses: list[tuple[str, Loss]] = field(default_factory=list)
     """With `rows`, each after its origin."""
     warnings: list[str] = field(default_factory=list)
@@ -72,8 +72,8 @@ def _first_rows(source: SourceSetup, count: int, warnings: list[str]) -> SourceP
             break
         run = Run(source.stages, Piece(file, 0, file.size, batch_records=1))
         for table in run:
-            rows = rows_of(table)
-            found.rows += [(f"{file.name}:{line}", rows[row]) for row, line in enumerate(table["line"].to_pylist())]
+            examples, lines = examples_of(table), table["line"].to_pylist()
+            found.rows += [(f"{file.name}:{line}", examples.row(index)) for index, line in enumerate(lines)]
             if has_seen_enough(run.ledger().read):
                 break
         ledger = run.ledger()

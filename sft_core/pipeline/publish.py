@@ -101,13 +101,17 @@ def draft_version(plan: Plan, selection: Selection) -> Draft:
 
 def _draft(plan: Plan, selection: Selection, tally: Tally, ledger: StoredLedger) -> Draft:
     setup = plan.setup
+    chosen = [
+        {side: list(chosen_rows(selection, number, side == "val")) for side in ("train", "val")}
+        for number in range(len(setup.sources))
+    ]
+    splits = [{side: _split_counts(slices) for side, slices in sides.items()} for sides in chosen]
+    batches = [piece.batch for sides in chosen for slices in sides.values() for piece in slices]
+    columns = sorted({name for batch in batches for name in batch.optional_columns})
     shards: list[ShardJob] = []
-    splits = []
-    for number, source in enumerate(setup.sources):
-        slices = {side: list(chosen_rows(selection, number, side == "val")) for side in ("train", "val")}
-        splits.append({side: _split_counts(found) for side, found in slices.items()})
-        for side, found in slices.items():
-            shards += plan_shards(setup.store.root, side, source.name, setup.recipe.max_length, found)
+    for source, sides in zip(setup.sources, chosen, strict=True):
+        for side, slices in sides.items():
+            shards += plan_shards(setup.store.root, side, source.name, setup.recipe.max_length, slices, columns)
     shards = [replace(job, rebuild=plan.inputs.rebuild) for job in shards]
     transforming = sum(cost.seconds for cost in plan.inputs.transform_costs)
     counts, shown = accounts.count(setup, selection, tally, splits), accounts.warnings(setup, selection, tally)

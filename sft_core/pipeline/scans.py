@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import tokenizers
 
-from sft_core.data.rows import Int64, ids_of
-from sft_core.data.schema import rows_of
+from sft_core.data.rows import Int64
 from sft_core.data.words import Words
 from sft_core.store.cache import CachedBatch, WordsEntry, read_batch, read_entry, read_table
 from sft_core.store.storage import Store
@@ -36,4 +35,4 @@ def scan_words(out: str, function: Callable[[Words], T], scans: list[Scan]) -> l
 def decode_rows(out: str, tokenizer_path: str, places: list[tuple[CachedBatch, int]]) -> list[str]:
     store = Store(out)
     tokenizer = tokenizers.Tokenizer.from_buffer(store.read(tokenizer_path))
-    return [tokenizer.decode(ids_of(rows_of(read_batch(store, batch))[row]).tolist()) for batch, row in places]
+    return [tokenizer.decode(read_batch(store, batch)["input_ids"][row].as_py()) for batch, row in places]

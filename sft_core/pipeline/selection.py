@@ -110,6 +110,7 @@ def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_], trained: 
             [group, line + partition.lines_before, offsets_of(length)[:-1], length], formats="<u8,<i8,<u4,<i4"
         )
         key: tuple[str, ...] = batch.tokens.checksum, partition.file, checksum(places[rows].tobytes())
+        key += tuple(f"{name} {blob.checksum}" for name, blob in batch.optional_columns.items())
         if batch.further_columns:
             key += (batch.other_columns.checksum,)
         own = context[first : first + batch.rows]

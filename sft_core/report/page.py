@@ -9,8 +9,9 @@ import jinja2
 import numpy as np
 import yaml
 
+from sft_core.data.examples import REQUIRED
 from sft_core.data.hashing import permutation
-from sft_core.data.rows import Int32
+from sft_core.data.rows import IGNORED, Int32
 from sft_core.loader.order import RUN_STEPS
 from sft_core.report.rows import read_rejects, read_row, viewer_of
 from sft_core.report.spans import printable
@@ -107,12 +108,13 @@ def _samples(store: Store, manifest: Manifest, lengths: list[Int32]) -> list[dic
     for shard, found in zip(manifest.shards, lengths, strict=True):
         if shard.source not in samples:
             row = read_row(store, shard, int(np.argsort(found, kind="stable")[len(found) // 2]))
-            tokens, half = row.tokens, _SAMPLE_TOKENS // 2
-            pieces = [tokens] if len(tokens) <= _SAMPLE_TOKENS else [tokens[:half], tokens[-half:]]
+            length, half = len(row.tokens["labels"]), _SAMPLE_TOKENS // 2
+            parts = [slice(None)] if length <= _SAMPLE_TOKENS else [slice(half), slice(-half, None)]
             samples[shard.source] = {
                 "row": row,
-                "trained": int((tokens >= 0).sum()),
-                "pieces": [viewer.spans(piece) for piece in pieces],
-                "skipped": len(tokens) - _SAMPLE_TOKENS,
+                "length": length,
+                "trained": int((row.tokens["labels"] != IGNORED).sum()),
+                "pieces": [viewer.spans({name: row.tokens[name][part] for name in REQUIRED}) for part in parts],
+                "skipped": length - _SAMPLE_TOKENS,
             }
     return list(samples.values())

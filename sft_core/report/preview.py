@@ -42,9 +42,9 @@ def show_extent(preview: Preview) -> None:
 
 def _print_json(preview: Preview) -> None:
     rows = [
-        {"source": source.name, "origin": origin, **as_lists(tokens)}
+        {"source": source.name, "origin": origin, **as_lists(row)}
         for source in preview.sources
-        for origin, tokens in source.rows
+        for origin, row in source.rows
     ]
     print(orjson.dumps({"rows": rows}).decode())
 
@@ -55,8 +55,8 @@ def _show_rows(console: Console, source: SourcePreview, viewer: Viewer) -> None:
     terminal.show_unused(console, {path: unused.example for path, unused in source.ledger.unused_fields.items()})
     if repair := source.ledger.repair:
         terminal.show_repair(console, f"Realigned, from line {repair.line}", repair.rows)
-    for origin, tokens in source.rows:
-        terminal.show_row(console, origin, viewer.spans(tokens), tokens)
+    for origin, row in source.rows:
+        terminal.show_row(console, origin, viewer.spans(row), row)
 
 
 def show_template_check(preview: Preview, as_json: bool) -> None:
@@ -65,7 +65,7 @@ def show_template_check(preview: Preview, as_json: bool) -> None:
     if as_json:
         found = {
             source.name: {
-                "trained": [text for _, tokens in source.rows for text in viewer.targets(tokens)],
+                "trained": [text for _, row in source.rows for text in viewer.targets(row)],
                 "losses": [{"reason": loss.reason, "detail": loss.detail} for _, loss in source.losses],
             }
             for source in preview.sources
@@ -74,9 +74,9 @@ def show_template_check(preview: Preview, as_json: bool) -> None:
     else:
         out.print(terminal.legend(out))
     for source in () if as_json else preview.sources:
-        for number, (_, tokens) in enumerate(source.rows, 1):
+        for number, (_, row) in enumerate(source.rows, 1):
             title = source.name if len(source.rows) == 1 else f"{source.name}, row {number} of {len(source.rows)}"
-            terminal.show_row(out, title, viewer.spans(tokens), tokens)
+            terminal.show_row(out, title, viewer.spans(row), row)
         if not source.rows:
             terminal.say(out, source.name, "\n── ", "bold")
         for _, loss in source.losses:

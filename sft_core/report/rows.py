@@ -8,7 +8,8 @@ import orjson
 import pyarrow.compute as pc
 import tokenizers
 
-from sft_core.data.rows import Int32, mark, offsets_of
+from sft_core.data.rows import Row, offsets_of
+from sft_core.data.schema import example_columns, examples_of
 from sft_core.loader.dataset import read_file
 from sft_core.report.spans import Viewer
 from sft_core.store.ledgers import StoredLedger
@@ -21,7 +22,7 @@ class StoredRow(NamedTuple):
     origin: str
     split: str
     source: str
-    tokens: Int32
+    tokens: Row
 
 
 def viewer_of(store: Store, manifest: Manifest) -> Viewer:
@@ -32,10 +33,10 @@ def viewer_of(store: Store, manifest: Manifest) -> Viewer:
 def read_row(store: Store, shard: Shard, number: int) -> StoredRow:
     starts = offsets_of([block.rows for block in shard.blocks])
     index = int(np.searchsorted(starts, number, "right")) - 1
-    table = read_block(store, shard, read_footer(store, shard), index, ["input_ids", "labels", "origin"])
-    (row,) = table.slice(number - starts[index], 1).to_pylist()
-    tokens = mark(np.array(row["input_ids"], np.int32), np.array(row["labels"]) >= 0)
-    return StoredRow(row["origin"], shard.split, shard.source, tokens)
+    footer = read_footer(store, shard)
+    columns = [*example_columns(footer.schema.to_arrow_schema()), "origin"]
+    table = read_block(store, shard, footer, index, columns).slice(number - starts[index], 1)
+    return StoredRow(table["origin"][0].as_py(), shard.split, shard.source, examples_of(table).row(0))
 
 
 def names(short: str, path: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from sft_core.data.rows import Int32
+from sft_core.data.rows import IGNORED, Row
 from sft_core.data.secrets import masked
 from sft_core.escapes import escaped
 
@@ -32,23 +32,22 @@ class Viewer:
         added = self._tokenizer.get_added_tokens_decoder()
         self._controls = {n: token.content for n, token in added.items() if token.special or n in template_ids}
 
-    def spans(self, tokens: Int32) -> list[Span]:
+    def spans(self, row: Row) -> list[Span]:
         spans = []
-        for (trained, control), run in groupby(self._pieces(tokens), key=lambda piece: piece[1:]):
+        for (trained, control), run in groupby(self._pieces(row), key=lambda piece: piece[1:]):
             texts = [piece.text for piece in run]
             for text in texts if control else ["".join(texts)]:
                 shown = _ODD_SPACES.sub(lambda match: "·" * len(match[0]), printable(text)).replace("\n", "↵\n")
                 spans.append(Span(shown, trained, control))
         return spans
 
-    def targets(self, tokens: Int32) -> list[str]:
+    def targets(self, row: Row) -> list[str]:
         """The trained texts, as they are."""
-        runs = groupby(self._pieces(tokens), key=lambda piece: piece.trained)
+        runs = groupby(self._pieces(row), key=lambda piece: piece.trained)
         return ["".join(piece.text for piece in run) for trained, run in runs if trained]
 
-    def _pieces(self, tokens: Int32) -> Iterator[Span]:
+    def _pieces(self, row: Row) -> Iterator[Span]:
         stream = DecodeStream(skip_special_tokens=False)
-        for token in tokens.tolist():
-            number = token if token >= 0 else ~token
+        for number, label in zip(row["input_ids"].tolist(), row["labels"].tolist(), strict=True):
             text = stream.step(self._tokenizer, number) or ""
-            yield Span(self._controls.get(number, text), token >= 0, number in self._controls)
+            yield Span(self._controls.get(number, text), label != IGNORED, number in self._controls)

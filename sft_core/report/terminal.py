@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sft_core.data.rows import Int32
+from sft_core.data.rows import IGNORED, Row
 from sft_core.report.spans import Span, printable
 from sft_core.store.manifest import Counts, Manifest, SourceCounts
 
@@ -49,8 +49,9 @@ def legend(console: Console) -> Text:
     return Text("⟦trained⟧  ‹control token›  ↵ newline  · space")
 
 
-def show_row(console: Console, title: str, spans: list[Span], tokens: Int32) -> None:
-    say(console, f"{title} · {len(tokens):,} tokens, {(tokens >= 0).sum():,} trained", "\n── ", "bold")
+def show_row(console: Console, title: str, spans: list[Span], row: Row) -> None:
+    is_trained = row["labels"] != IGNORED
+    say(console, f"{title} · {len(is_trained):,} tokens, {is_trained.sum():,} trained", "\n── ", "bold")
     text, inside = Text(), False
     for span in spans:
         if console.color_system and not console.no_color:

@@ -28,8 +28,8 @@ class RecordStage(Stage):
     def run(self, batches: Iterable[Any], ledger: Ledger) -> Iterator[Any]:
         """Yield a batch for each that comes in. A record that is left out must be rejected in the ledger.
 
-        A batch is a list of records. Only the first stage gets something else, a piece of a file, and only the last
-        gives something else, a table of rows.
+        A batch is a list of records. The first stage gets a piece of a file instead. From the encode stage on, a batch
+        is a table of rows, to which `data.schema.with_examples` can add columns.
         """
 
     def prepared(self, batches: Iterable[Any]) -> Self:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sft_core import progress
 from sft_core.data.hashing import key_of
 from sft_core.data.rows import Int32
-from sft_core.data.schema import rows_of, token_column, with_origin
+from sft_core.data.schema import examples_of, with_defaults, with_examples, with_origin
 from sft_core.data.targets import with_context
 from sft_core.store import remote
 from sft_core.store.cache import CachedBatch, read_batch, read_json, write_json
@@ -49,6 +49,8 @@ class ShardJob:
     source: str
     max_length: int
     slices: list[Slice]
+    optional_columns: Sequence[str]
+    """Those of the whole version, so that all its shards have the same."""
     rebuild: bool = False
 
 
@@ -57,18 +59,20 @@ class Written(NamedTuple):
     seconds: float
 
 
-def plan_shards(out: str, split: str, source: str, max_length: int, slices: Sequence[Slice]) -> Iterator[ShardJob]:
+def plan_shards(
+    out: str, split: str, source: str, max_length: int, slices: Sequence[Slice], optional_columns: Sequence[str]
+) -> Iterator[ShardJob]:
     """Shards prefer to end where a file does, so that adding a file leaves the shards of most others as they are."""
     target = max(SHARD_TOKENS, block_tokens(max_length))
     first, tokens, keys = 0, 0, set()
     for index, piece in enumerate(slices, 1):
         tokens += int(piece.lengths.sum())
         if index == len(slices) or tokens >= (target if slices[index].file == piece.file else target // 4):
-            key = key_of(split, source, max_length, [part.key for part in slices[first:index]])
+            key = key_of(split, source, max_length, [part.key for part in slices[first:index]], *optional_columns)
             while key in keys:  # The same rows again, for a weight above 1.
                 key = key_of(key)
             keys.add(key)
-            yield ShardJob(out, key, split, source, max_length, list(slices[first:index]))
+            yield ShardJob(out, key, split, source, max_length, list(slices[first:index]), optional_columns)
             first, tokens = index, 0
 
 
@@ -81,8 +85,8 @@ def write_shard(job: ShardJob) -> Written:
 
         def tables() -> Iterator[pa.Table]:
             for table in (table for piece in job.slices for table in read_slice(store, piece)):
-                hashes.append(hash_rows(rows_of(table)))
-                yield table
+                hashes.append(hash_rows(examples_of(table)))
+                yield with_defaults(table, job.optional_columns)
 
         lengths = np.concatenate([piece.lengths for piece in job.slices])
         shard, data = serialize(
@@ -98,15 +102,13 @@ def write_shard(job: ShardJob) -> Written:
 
 def read_slice(store: Store, piece: Slice) -> Iterator[pa.Table]:
     """Its rows, with their origins. Nearly all rows are kept, and a few long runs of them need no copy."""
-    table = with_origin(read_batch(store, piece.batch), piece.file, piece.lines_before)
     runs = np.split(piece.rows, np.flatnonzero(np.diff(piece.rows) > 1) + 1)
-    if piece.context.any():
-        table = table.take(piece.rows)
-        tokens = token_column(with_context(rows_of(table), piece.context))
-        yield table.drop_columns("tokens").append_column("tokens", tokens)
-    elif len(runs) > _FEW_RUNS or len(piece.rows) < len(table) / 2:  # A view would keep the whole batch in memory.
-        yield table.take(piece.rows)
+    is_sparse = len(runs) > _FEW_RUNS or len(piece.rows) < piece.batch.rows / 2  # A view would keep all in memory.
+    if is_sparse or piece.context.any():
+        table = with_origin(read_batch(store, piece.batch, piece.rows), piece.file, piece.lines_before)
+        yield with_examples(table, with_context(examples_of(table), piece.context)) if piece.context.any() else table
     else:
+        table = with_origin(read_batch(store, piece.batch), piece.file, piece.lines_before)
         yield from (table.slice(int(run[0]), len(run)) for run in runs)
 
 

@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from sft_core.data.examples import COLUMNS, Ragged
 from sft_core.data.hashing import checksum
 from sft_core.data.ledger import Ledger
-from sft_core.data.rows import Int32, Rows
-from sft_core.data.schema import further_columns, rows_of, token_column
+from sft_core.data.marked import TOKENS, compact, expand
+from sft_core.data.rows import Int32, offsets_of
+from sft_core.data.schema import examples_of, from_arrow, further_columns, to_arrow, with_examples
 from sft_core.errors import SftError
 from sft_core.store.manifest import TimedStage
 from sft_core.store.sealed import seal, unseal
@@ -42,7 +44,9 @@ class CachedBatch(NamedTuple):
     """A table of rows."""
 
     tokens: Blob
+    optional_columns: dict[str, Blob]
     other_columns: Blob
+    """The keys and the text columns."""
     rows: int
     further_columns: list[str]
 
@@ -58,7 +62,7 @@ class CacheEntry(BaseModel):
     stages: list[TimedStage]
 
     def paths(self) -> set[str]:
-        blobs = [blob for batch in self.batches for blob in (batch.tokens, batch.other_columns)]
+        blobs = [blob for b in self.batches for blob in (b.tokens, *b.optional_columns.values(), b.other_columns)]
         return {blob.path for blob in (*blobs, self.keys, *self.losses)}
 
 
@@ -129,8 +133,15 @@ class BlobWriter:
         return self._append(data, packed if len(packed) < len(data) else data)
 
     def add_batch(self, table: pa.Table) -> CachedBatch:
-        tokens, others = self.add_tokens(rows_of(table).tokens), self.add_table(table.drop_columns("tokens"))
-        return CachedBatch(tokens, others, len(table), further_columns(table))
+        examples = examples_of(table)
+        columns = compact(examples)
+        tokens = self.add_tokens(columns.pop(TOKENS).values)
+        optional = {
+            name: self.add_table(pa.table({name: to_arrow(column, COLUMNS[name].per)}))
+            for name, column in columns.items()
+        }
+        others = self.add_table(table.drop_columns(list(examples.columns)))
+        return CachedBatch(tokens, optional, others, len(table), further_columns(table))
 
     def add_tokens(self, tokens: Int32) -> Blob:
         """Only the high halves of tokens shrink. Leaving the low ones alone is many times quicker, for a like size."""
@@ -168,10 +179,14 @@ def read_table(store: Store, blob: Blob) -> pa.Table:
     return pa.ipc.open_stream(read_bytes(store, blob)).read_all()
 
 
-def read_batch(store: Store, batch: CachedBatch) -> pa.Table:
+def read_batch(store: Store, batch: CachedBatch, rows: Int32 | None = None) -> pa.Table:
+    """The table of rows, or only these of them."""
     table = read_table(store, batch.other_columns)
-    rows = Rows.of(read_tokens(store, batch.tokens), table["length"].to_numpy())
-    return table.append_column("tokens", token_column(rows))
+    columns = {TOKENS: Ragged(read_tokens(store, batch.tokens), offsets_of(table["length"].to_numpy()))}
+    columns |= {name: from_arrow(read_table(store, blob)[name]) for name, blob in batch.optional_columns.items()}
+    if rows is not None:
+        table, columns = table.take(rows), {name: column.take(rows) for name, column in columns.items()}
+    return with_examples(table, expand(columns))
 
 
 def read_tokens(store: Store, blob: Blob) -> Int32:

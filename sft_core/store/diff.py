@@ -1,4 +1,4 @@
-"""What differs between two versions. Rows are the same if their source, tokens and mask are."""
+"""What differs between two versions. Rows are the same if their source and all their declared columns are."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor

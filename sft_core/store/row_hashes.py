@@ -1,4 +1,4 @@
-"""A hash of each row's tokens and mask, by which versions are compared. Those of a shard are kept in the cache."""
+"""A hash of each row's declared columns, by which versions are compared. Those of a shard are kept in the cache."""
 
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -7,19 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from sft_core.data.examples import COLUMNS, Examples
 from sft_core.data.hashing import checksum
-from sft_core.data.rows import Rows
+from sft_core.data.marked import TOKENS, compact
 from sft_core.store.manifest import Shard
-from sft_core.store.shards import read_footer, read_rows
+from sft_core.store.shards import read_examples, read_footer
 from sft_core.store.storage import Store
 
 Hashes = NDArray[np.uint64]
 NONE: Hashes = np.zeros(0, np.uint64)
 
 
-def hash_rows(rows: Rows) -> Hashes:
-    tokens = np.ascontiguousarray(rows.tokens).data
-    hashes = [xxh3_64_intdigest(tokens[start:end]) for start, end in pairwise(rows.offsets.tolist())]
+def hash_rows(examples: Examples) -> Hashes:
+    """A column counts only where it differs from its default, so a row's hash never depends on what others have."""
+    columns = compact(examples)
+    tokens, offsets = columns.pop(TOKENS)
+    view = tokens.data
+    hashes = [xxh3_64_intdigest(view[start:end]) for start, end in pairwise(offsets.tolist())]
+    for name, (values, offsets) in columns.items():
+        default = COLUMNS[name].default
+        for row, (start, end) in enumerate(pairwise(offsets.tolist())):
+            if default is None or (values[start:end] != default).any():
+                hashes[row] = xxh3_64_intdigest(name.encode() + values[start:end].tobytes(), seed=hashes[row])
     return np.array(hashes, np.uint64)
 
 
@@ -39,4 +48,5 @@ def read_hashes(store: Store, shard: Shard) -> Hashes:
     if checksum(data).encode() == stated:
         return np.frombuffer(data, "<u8")
     footer = read_footer(store, shard)
-    return np.concatenate([hash_rows(read_rows(store, shard, footer, index)) for index in range(len(shard.blocks))])
+    blocks = (read_examples(store, shard, footer, index) for index in range(len(shard.blocks)))
+    return np.concatenate(list(map(hash_rows, blocks)))

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
+from sft_core.data.examples import Examples
 from sft_core.data.hashing import checksum, sha256
 from sft_core.data.packing import pack
-from sft_core.data.rows import Int32, Rows, mark, offsets_of
-from sft_core.data.schema import shard_table
+from sft_core.data.rows import Int32, offsets_of
+from sft_core.data.schema import example_columns, examples_of, shard_table
 from sft_core.errors import DamagedError
 from sft_core.store.manifest import Block, Shard, Span
 from sft_core.store.remote import RangeFile
@@ -101,10 +102,9 @@ def read_block(store: Store, shard: Shard, footer: pq.FileMetaData, index: int, 
     return pq.ParquetFile(file, metadata=footer, pre_buffer=False).read_row_group(index, columns, use_threads=False)
 
 
-def read_rows(store: Store, shard: Shard, footer: pq.FileMetaData, index: int) -> Rows:
-    table = read_block(store, shard, footer, index, ["input_ids", "labels", "length"])
-    ids, labels = (table[name].chunk(0).values.to_numpy() for name in ("input_ids", "labels"))
-    return Rows.of(mark(ids, labels >= 0), table["length"].to_numpy())
+def read_examples(store: Store, shard: Shard, footer: pq.FileMetaData, index: int) -> Examples:
+    """A block's rows, with each declared column that the shard has."""
+    return examples_of(read_block(store, shard, footer, index, example_columns(footer.schema.to_arrow_schema())))
 
 
 def read_column(store: Store, shard: Shard, name: str) -> pa.ChunkedArray:

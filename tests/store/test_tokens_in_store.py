@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sft_core.data.records import Record
-from sft_core.data.rows import Rows
 from sft_core.data.schema import row_table, with_origin
 from sft_core.data.targets import Targets
+from sft_core.stages.encode.rows import Rows
 from sft_core.store.cache import BlobWriter, StaleCacheError, read_tokens
 from sft_core.store.shards import serialize
 from sft_core.store.storage import Store
@@ -51,7 +51,8 @@ def test_a_shard_holds_its_rows_however_they_arrive(rows, cuts, block):
     flat = np.concatenate(rows).astype(np.int32)
     lengths = np.array([len(row) for row in rows], np.int32)
     records, no_targets = [Record("text", [], digest=bytes(32))] * len(rows), [[]] * len(rows)
-    whole = with_origin(row_table(Rows.of(flat, lengths), records, Targets(no_targets, no_targets)), "a", 0)
+    encoded = Rows.of(flat, lengths)
+    whole = with_origin(row_table(encoded.examples(), records, Targets(no_targets, no_targets), encoded.seams), "a", 0)
     tables = [whole[start:end] for start, end in pairwise([0, *sorted(cuts), 8])]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sft_core.store.shards.block_tokens", lambda _: block)

@@ -1,4 +1,4 @@
-"""The encode stage: records in, rows of marked tokens out. No row is too long, and none lacks a trained token."""
+"""The encode stage: records in, tables of rows out. No row is too long, and none lacks a trained token."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class Encode(EncoderStage):
             ledger.counts[findings.TOKENS] += len(rows.tokens)
             if spelled.tokens:
                 findings.count_spelled_tokens(writable, spelled, ledger)
-            yield row_table(rows, owners, Targets(hashes, self.encoder.targets.sizes(rows)))
+            yield row_table(rows.examples(), owners, Targets(hashes, self.encoder.targets.sizes(rows)), rows.seams)
 
     def revised(self, totals: Ledger) -> Self:
         findings.check_spelled_tokens(totals, self.tokenizer.chat_format)

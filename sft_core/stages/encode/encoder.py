@@ -12,10 +12,11 @@ from xxhash import xxh3_64_intdigest
 from sft_core.config.recipe import Overlong, TrainOn
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Notes, Record, Tools, Variables
-from sft_core.data.rows import Int32, Int64, Rows, offsets_of
+from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.encode import findings, overlong
 from sft_core.stages.encode.masks import mask_spans, text_by_mask
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.targets import TargetFinder
 from sft_core.stages.encode.templates.builtin import get_template, template_choices
 from sft_core.stages.encode.templates.jinja_layout import JinjaLayout, compile_templates

@@ -7,9 +7,11 @@ import numpy as np
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from sft_core.data.marked import ids_of
 from sft_core.data.records import Message
-from sft_core.data.rows import Int32, Rows, ids_of
+from sft_core.data.rows import Int32
 from sft_core.errors import RecordError
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.engine import Parts
 
 

@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from sft_core.data.records import Message
-from sft_core.data.rows import Int32, Rows
+from sft_core.data.rows import Int32
+from sft_core.stages.encode.rows import Rows
 
 Length = Callable[[list[Message]], int]
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from xxhash import xxh3_64
 
 from sft_core.data.records import Record
-from sft_core.data.rows import Rows
 from sft_core.data.targets import NO_ANSWER, folded
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.engine import Engine, Parts
 
 _START_OF_ANSWER = 40

@@ -6,8 +6,8 @@ from typing import Any
 
 from sft_core.config.template import Specials
 from sft_core.data.records import Message, Notes, Tools, Variables
-from sft_core.data.rows import Rows
 from sft_core.errors import SftError
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.templates.drafts import Drafter, Escaped
 from sft_core.stages.encode.templates.endings import Stops
 from sft_core.stages.encode.templates.jinja import JinjaSource, Renderer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from sft_core.data.records import Message, Notes, Tools, Variables
-from sft_core.data.rows import Rows
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.engine import Parts
 
 Draft = TypeVar("Draft")

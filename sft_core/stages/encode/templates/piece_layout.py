@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from sft_core.config.template import BoundTemplate, Piece, Specials, Template
+from sft_core.data.marked import mark
 from sft_core.data.records import Message, Notes, Tools, Variables
-from sft_core.data.rows import Rows, gather, mark, offsets_of
+from sft_core.data.rows import gather, offsets_of
 from sft_core.errors import RecordError
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.engine import Engine, Parts
 
 Pieces = list[tuple[Piece, bool]]

@@ -19,8 +19,10 @@ import numpy as np
 import orjson
 import tokenizers
 
-from sft_core.data.rows import Int32, Int64, Rows, mark, offsets_of
+from sft_core.data.marked import mark
+from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.stages.base import RestartPartitionError
+from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.widths import BYTE_SPELLINGS, CHARACTER, token_widths
 
