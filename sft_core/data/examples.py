@@ -123,7 +123,7 @@ class Examples:
     def with_defaults(self, names: Iterable[str]) -> "Examples":
         """Add those of these columns that the examples lack."""
         filled = {}
-        for name in set(names) - self.columns.keys():
+        for name in sorted(set(names) - self.columns.keys()):
             column = COLUMNS[name]
             if column.default is None:
                 raise SftError(f'Only some rows have "{name}". Give it to all, or build them as two datasets.')
