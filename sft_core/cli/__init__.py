@@ -94,9 +94,21 @@ def run() -> None:
     """Run the command in `sys.argv`."""
     try:
         app(prog_name="sft")
-    except SftError as error:
+    except BaseException as ending:
+        error = ending if isinstance(ending, SftError) else _interrupted_error(ending)
+        if error is None:
+            raise
         from sft_core.report.terminal import make_console, say
 
         stopped = isinstance(error, StoppedError)
         say(make_console(stderr=True), error, "" if stopped else "error: ", "bold red")
         sys.exit(143 if stopped else 2)
+
+
+def _interrupted_error(ending: BaseException | None) -> SftError | None:
+    """Training holds SIGTERM back while it saves. The interruption that follows has the run's outcome as its cause."""
+    while ending is not None:
+        if not isinstance(ending, Exception) and isinstance(ending.__cause__, SftError):
+            return ending.__cause__
+        ending = ending.__context__
+    return None

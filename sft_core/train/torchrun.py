@@ -6,6 +6,7 @@ be a Prefect worker or a notebook, and would load torch into it.
 """
 
 import contextlib
+import faulthandler
 import os
 import socket
 import subprocess
@@ -20,15 +21,38 @@ from typing import Any
 import orjson
 import psutil
 
-from sft_core import errors, progress
+from sft_core import progress
 from sft_core.config.training import Training
 from sft_core.data.results import TrainResult
+from sft_core.train.root_cause import RankError, describe_exception, root_cause
 from sft_core.train.stopping import on_sigterm
 
 _SECONDS_TO_SAVE = 600
 
 
 def under_torchrun(url: str, version: str | None, settings: Training) -> TrainResult:
+    """Start the ranks and wait for them. If they fail, raise the root cause."""
+    was_stopped = threading.Event()
+
+    def stop() -> None:
+        was_stopped.set()
+        _ask_ranks_to_stop(torchrun)
+
+    with (
+        tempfile.TemporaryDirectory() as name,
+        _start(folder := Path(name), url, version, settings) as torchrun,
+        on_sigterm(stop),
+    ):
+        outcomes = list(_follow(folder / "events.jsonl", torchrun))
+        raised = [RankError(*value) for kind, value in outcomes if kind == "error"]
+        if outcomes and not raised:
+            return TrainResult(**outcomes[0][1])
+        outputs = {int(path.parent.name): path.read_text(errors="replace") for path in folder.rglob("stderr.log")}
+        log = (folder / "torchrun.log").read_text(errors="replace")
+        raise root_cause(raised, outputs, log, torchrun.returncode, was_stopped.is_set())
+
+
+def _start(folder: Path, url: str, version: str | None, settings: Training) -> "subprocess.Popen[bytes]":
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -37,31 +61,16 @@ def under_torchrun(url: str, version: str | None, settings: Training) -> TrainRe
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
         **os.environ,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        events, log = Path(folder, "events.jsonl"), Path(folder, "log.txt")
-        events.touch()
-        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={settings.nproc}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "sft_core.train.launch", str(events)]
-        command += [orjson.dumps([url, version, settings.model_dump()]).decode()]
-        with (
-            log.open("wb") as output,
-            # The ranks end when this pipe closes, so none outlives a parent that was killed.
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as process,
-            on_sigterm(lambda: _ask_ranks_to_stop(process)),
-        ):
-            outcomes = list(_follow(events, process))
-        for kind, value in outcomes:
-            if kind != "result":
-                raise getattr(errors, kind, errors.SftError)(value)
-        if outcomes:
-            return TrainResult(**outcomes[0][1])
-        tail = log.read_text(errors="replace")[-6000:]
-        if "SIGKILL" in tail:
-            raise errors.TransientError(
-                "A training process was killed. Run this again to resume. "
-                "It may have run out of memory: --dry-run shows what a run needs."
-            )
-        raise errors.TransientError(f"A training process died. Run this again to resume. Their output ends:\n{tail}")
+    events = folder / "events.jsonl"
+    events.touch()
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={settings.nproc}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command += [f"--log-dir={folder}", "--redirects=3"]  # Each rank gets its own stdout.log and stderr.log.
+    command += ["-m", "sft_core.train.launch", str(events)]
+    command += [orjson.dumps([url, version, settings.model_dump()]).decode()]
+    with (folder / "torchrun.log").open("wb") as log:
+        # The ranks end when this pipe closes, so none outlives a parent that was killed.
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
 
 
 def _ask_ranks_to_stop(torchrun: "subprocess.Popen[bytes]") -> None:
@@ -72,12 +81,12 @@ def _ask_ranks_to_stop(torchrun: "subprocess.Popen[bytes]") -> None:
             process.terminate()
 
 
-def _follow(events: Path, process: "subprocess.Popen[bytes]") -> Iterator[tuple[str, Any]]:
+def _follow(events: Path, torchrun: "subprocess.Popen[bytes]") -> Iterator[tuple[str, Any]]:
     """Pass progress on, and yield results and errors."""
     with events.open("rb") as file:
         pending, running = b"", True
         while running:
-            running = process.poll() is None
+            running = torchrun.poll() is None
             *lines, pending = (pending + file.read()).split(b"\n")
             for kind, value in map(orjson.loads, lines):
                 if kind == "event":
@@ -99,12 +108,16 @@ def run_rank(train: Callable[[str, str | None, Training], TrainResult], events: 
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    if os.environ["RANK"] == "0":
+    faulthandler.enable(all_threads=False)  # A segfault then says where it happened.
+    rank = int(os.environ["RANK"])
+    if rank == 0:
         progress.listen(lambda event: send("event", tuple(event)))
     url, version, settings = orjson.loads(arguments)
     try:
         send("result", train(url, version, Training(**settings)).model_dump())
-    except errors.SftError as error:
-        send(type(error).__name__, str(error))
+    except KeyboardInterrupt:
+        raise  # Python then ends by the signal, like any rank that is killed.
+    except BaseException as error:  # torch's CheckpointException is no Exception.
+        send("error", tuple(describe_exception(rank, error)))
         return 1
     return 0

@@ -8,6 +8,9 @@ class Api:
     def __init__(self, url):
         self.env, self._client = {"PREFECT_API_URL": url}, httpx.Client(base_url=url, timeout=60)
 
+    def get(self, path, **query):
+        return self._client.get(path, params=query).raise_for_status().json()
+
     def post(self, path, **body):
         return self._client.post(path, json=body)
 

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -229,8 +231,51 @@ def test_a_flow_refuses_a_function_that_only_this_process_has(api, tmp_path):
         prepare_flow(recipe)
 
 
-@pytest.mark.parametrize("way", ["deploy", "serve"])
-def test_a_schedule_publishes_a_version_whose_event_trains_once(api, bucket, model, tmp_path, way):
+ENDLESS = {"max_steps": 100_000, "checkpoint_every": 100_000, "eval_every": 100_000, "batch_size": 1}
+
+
+def assert_saved_where_it_stopped(out, said):
+    (step,) = re.findall(r"Stopped after step (\d+)", said)
+    assert [path.name for path in out.glob("checkpoints/step-*")] == [f"step-{int(step):08}"]
+
+
+def test_sigterm_saves_a_run_of_the_command_also_inside_a_flow(api, build, model, tmp_path):
+    url = build(chats(20), val_fraction=0.2).url
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in ENDLESS.items()]
+    command, log = [*SFT, "train", url, "--model", model, "--out", tmp_path / "out"], tmp_path / "log"
+    with running([*command, *flags, "--eval-every=1"], log, api.env) as process:
+        wait_for(lambda: "step 1:" in log.read_text() or process.poll(), "a step")
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 143, log.read_text()
+    assert "Traceback" not in log.read_text()
+    assert_saved_where_it_stopped(tmp_path / "out", log.read_text())
+    assert api.runs("sft-train")[-1]["state_type"] == "CRASHED"
+
+
+def assert_a_cancelled_run_saves(api, deployment_id, training, out):
+    parameters = {"training": training | ENDLESS | {"out": str(out)}, "folder_per_version": False}
+    run = api.post(f"/deployments/{deployment_id}/create_flow_run", parameters=parameters).raise_for_status().json()
+
+    def logged():
+        return "\n".join(log["message"] for log in api.of_run("logs", run))
+
+    def has_ended():
+        return api.get(f"/flow_runs/{run['id']}")["state_type"] in ("CANCELLED", "COMPLETED", "CRASHED", "FAILED")
+
+    wait_for(lambda: "step 10," in logged() or has_ended(), "ten steps", pause=0.5)
+    api.post(f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"}).raise_for_status()
+    wait_for(has_ended, "the cancellation", pause=0.5)
+    states = api.get("/flow_run_states/", flow_run_id=run["id"])
+    assert [state["type"] for state in states][-3:] == ["RUNNING", "CANCELLING", "CANCELLED"], logged()
+    assert "Flow run was cancelled." in logged()  # The engine's own words: it knew why the signal came.
+    assert [task["run_count"] for task in api.of_run("task_runs", run)] == [1]
+    assert_saved_where_it_stopped(out, logged())
+
+
+@pytest.mark.parametrize(("way", "nproc"), [("deploy", 2), ("serve", 1)])
+def test_a_schedule_publishes_a_version_whose_event_trains_once_and_a_cancelled_run_saves(
+    api, bucket, model, tmp_path, way, nproc
+):
     write_jsonl(tmp_path / "raw.jsonl", chats(20))
     (tmp_path / "flows").mkdir()
     (tmp_path / "flows" / "__init__.py").write_text("raise SystemExit('the wrong flows')")
@@ -270,11 +315,12 @@ def test_a_schedule_publishes_a_version_whose_event_trains_once(api, bucket, mod
         api.post(f"/deployments/{deployment['id']}/pause_deployment").raise_for_status()
         (training,) = wait_for(lambda: completed("sft-train"), "the training run", 300, 1)
         first, second = completed("sft-prepare")[:2]
+        assert_a_cancelled_run_saves(api, training["deployment_id"], {"model": model, "nproc": nproc}, tmp_path / "cut")
     version = open_dataset(f"{bucket}/data").version
     assert first["auto_scheduled"]
     assert {row["tag"] for row in stored_rows(f"{bucket}/data", "train")} == {"fixed"}
     assert "Already the latest" in api.artifacts(second)["dataset-summary"]
-    assert len(api.runs("sft-train", way)) == 1
+    assert [run["state_type"] for run in api.runs("sft-train", way)] == ["COMPLETED", "CANCELLED"]
     assert training["parameters"]["version"] == version
     assert json.loads(Store(bucket).read(f"models/{version}/training.json"))["steps"] == 2
     bad = {"recipe": deployment["parameters"]["recipe"] | {"max_length": "long"}}
