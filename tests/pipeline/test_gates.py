@@ -34,13 +34,6 @@ def night(build, tmp_path):
     return run
 
 
-@pytest.fixture(params=["local", "s3"])
-def anywhere(night, request):
-    if request.param == "s3":
-        night.store = Store(request.getfixturevalue("bucket"))
-    return night
-
-
 def rejects(url, *options):
     done = sft("rejects", url, *options)
     return [json.loads(line)["origin"].rpartition("/")[2] for line in done.stdout.splitlines()], done.stderr

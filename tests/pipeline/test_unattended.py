@@ -30,13 +30,6 @@ def night(build, tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture(params=["local", "s3"])
-def anywhere(night, request):
-    if request.param == "s3":
-        night.store = Store(request.getfixturevalue("bucket"))
-    return night
-
-
 @pytest.mark.parametrize(
     ("records", "reason"),
     [
