@@ -15,6 +15,7 @@ from sft_core.pipeline.inputs import Inputs, Start
 from sft_core.pipeline.partition import Workload
 from sft_core.pipeline.plan import Plan, replanning
 from sft_core.pipeline.publish import Summary
+from sft_core.pipeline.review import Review
 from sft_core.pipeline.spools import spooling
 from sft_core.pipeline.transforms import transforming
 from sft_core.store.lease import lease
@@ -62,9 +63,10 @@ def _build(recipe: Recipe, start: Start, dry_run: bool, force: bool, rebuild: bo
                 plan = tasks.plan(quoted(pending))
                 with workers.skipped_if(plan.is_small):
                     _map_over_files(tasks.encode, store, plan.workloads)
-                pending = tasks.review(quoted(pending), quoted(plan))
+                reviewed = tasks.review(quoted(pending), quoted(plan))
+                pending = reviewed.revised
         with workers.skipped_if(plan.is_small):
-            return _select_and_publish(plan, dry_run, force)
+            return _select_and_publish(plan, reviewed, dry_run, force)
 
 
 def _map_over_files(task: Task[[Workload], T], store: Store, workloads: list[Workload]) -> list[T]:
@@ -73,9 +75,9 @@ def _map_over_files(task: Task[[Workload], T], store: Store, workloads: list[Wor
         return results(submitted, task.name, [workload.size for workload in workloads])
 
 
-def _select_and_publish(plan: Plan, dry_run: bool, force: bool) -> Summary:
+def _select_and_publish(plan: Plan, reviewed: Review, dry_run: bool, force: bool) -> Summary:
     # The frame stages, one after another, over the keys of all records.
-    selection = tasks.keys(quoted(plan))
+    selection = tasks.keys(quoted(plan), quoted(reviewed))
     for stage in plan.setup.frame_stages:
         selection = tasks.frame_stage.with_options(name=stage.name)(quoted(stage), quoted(selection))
 

@@ -68,13 +68,13 @@ def encode(workload: Workload) -> None:
 
 
 @step("review")
-def review(listed: Inputs, planned: Plan) -> Inputs | None:
+def review(listed: Inputs, planned: Plan) -> reviewing.Review:
     return reviewing.review(listed, planned)
 
 
 @step("keys")
-def keys(planned: Plan) -> Selection:
-    return read_keys(planned)
+def keys(planned: Plan, reviewed: reviewing.Review) -> Selection:
+    return read_keys(planned, reviewed.partitions)
 
 
 @step("frame-stage")

@@ -7,6 +7,7 @@ from itertools import islice
 from sft_core.data.ledger import FLAGS_SHOWN, Ledger
 from sft_core.errors import SftError
 from sft_core.escapes import escaped
+from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.losses import Tally
 from sft_core.pipeline.selection import Selection
 from sft_core.pipeline.setup import Setup
@@ -116,11 +117,11 @@ def warnings(setup: Setup, selection: Selection, ledger: Tally, with_values: boo
     found = [f"{source.name}: {text}" for source in setup.sources for text in source.warnings] + setup.warnings
     dropped = ledger.where(lambda kind: not kind.whole and kind.reason.endswith("_dropped"))
     for number, source in enumerate(setup.sources):
-        texts = source.warnings_from(_findings(selection, number), with_values)
+        texts = source.warnings_from(findings(selection.partitions, number), with_values)
         own = _of_source(dropped, number)
         texts += [f"{reason}: {own.examples_of(reason)[0][0]}" for reason in own.by_reason()]
         found += [f"{source.name}: {text}" for text in texts]
-    totals = _findings(selection)
+    totals = findings(selection.partitions)
     found += [text for stage in setup.sources[0].stages for text in stage.warnings_for_all(totals)]
     return list(map(escaped, found + selection.build.warnings))
 
@@ -147,16 +148,14 @@ def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits
 
 
 def _source_counts(selection: Selection, ledger: Tally, source: int, splits: Splits) -> SourceCounts:
-    findings = _findings(selection, source)
+    noted = findings(selection.partitions, source)
     return SourceCounts(
         records=record_counts(selection, ledger, source),
         splits=splits,
-        schemas=findings.schemas,
-        unused_fields={path: unused.example for path, unused in findings.unused_fields.items()},
-        stripped=findings.stripped,
-        checks={
-            name: _check_counts(selection, source, name, count) for name, count in sorted(findings.flagged.items())
-        },
+        schemas=noted.schemas,
+        unused_fields={path: unused.example for path, unused in noted.unused_fields.items()},
+        stripped=noted.stripped,
+        checks={name: _check_counts(selection, source, name, count) for name, count in sorted(noted.flagged.items())},
         repaired=next(_repaired(selection, source), None),
         **selection.build.source_counts.get(source, {}),
     )
@@ -178,10 +177,10 @@ def _repaired(selection: Selection, source: int) -> Iterator[RepairedDocument]:
             yield RepairedDocument(origin=f"{partition.file}:{partition.lines_before + repair.line}", rows=repair.rows)
 
 
-def _findings(selection: Selection, source: int | None = None) -> Ledger:
+def findings(partitions: list[EncodedPartition], source: int | None = None) -> Ledger:
     """What the record stages noted of one source or of all, apart from the losses."""
     total = Ledger()
-    for partition in selection.partitions:
+    for partition in partitions:
         if source in (None, partition.source):
             total.add(partition.entry.ledger)
     return total

@@ -86,9 +86,10 @@ def kept_as_text(
             raise SftError(f"{overwritten[0]} is one of the inputs. Give --out another name.")
         if not force:
             outputs.claim(out, names, receipt=receipt)
-        plan, files = encode(inputs), {name: Path(scratch, f"output-{number}") for number, name in enumerate(names)}
+        plan, partitions = encode(inputs)
+        files = {name: Path(scratch, f"output-{number}") for number, name in enumerate(names)}
         with workers.skipped_if(plan.is_small):
-            selection = select(plan)
+            selection = select(plan, partitions)
         ledger = write_ledger(plan.setup.store, selection, files[names[-1]])
         yield Kept(plan, selection, ledger, files)
         if not len(ledger):

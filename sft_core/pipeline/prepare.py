@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from sft_core.config.recipe import Recipe
 from sft_core.pipeline import workers
+from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Workload, encode_partitions
 from sft_core.pipeline.plan import Plan, make_plan, replanning
@@ -48,9 +49,9 @@ def build(
     @replanning
     def attempt() -> Summary:
         with lease(store, "build"):
-            plan = encode(list_inputs(recipe, store, start, stages, rebuild))
+            plan, partitions = encode(list_inputs(recipe, store, start, stages, rebuild))
             with workers.skipped_if(plan.is_small):
-                draft = draft_version(plan, select(plan))
+                draft = draft_version(plan, select(plan, partitions))
                 if dry_run:
                     return end_dry_run(plan, draft)
                 return publish(plan, draft, workers.map_all(write_shard, draft.shards), force)
@@ -58,7 +59,7 @@ def build(
     return attempt()
 
 
-def encode(inputs: Inputs) -> Plan:
+def encode(inputs: Inputs) -> tuple[Plan, list[EncodedPartition]]:
     """From the files to rows in the cache."""
     setup = inputs.setup
 
@@ -75,5 +76,6 @@ def encode(inputs: Inputs) -> Plan:
             plan = make_plan(pending)
             with workers.skipped_if(plan.is_small):
                 run(encode_partitions, plan.workloads)
-            pending = review(pending, plan)
-    return plan
+            reviewed = review(pending, plan)
+            pending = reviewed.revised
+    return plan, reviewed.partitions

@@ -12,7 +12,7 @@ from sft_core.data.hashing import checksum
 from sft_core.data.rows import offsets_of
 from sft_core.data.targets import count_shared, tokens_of_first
 from sft_core.pipeline.contents import CachedContents
-from sft_core.pipeline.encoded import EncodedPartition, read_partitions
+from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.plan import Plan
 from sft_core.stages.frames import Build, FrameStage
 from sft_core.stages.shard import Slice
@@ -42,16 +42,15 @@ class Selection:
     build: Build
 
 
-def select(plan: Plan) -> Selection:
-    selection = read_keys(plan)
+def select(plan: Plan, partitions: list[EncodedPartition]) -> Selection:
+    selection = read_keys(plan, partitions)
     for stage in plan.setup.frame_stages:
         selection = run_frame_stage(stage, selection)
     return selection
 
 
-def read_keys(plan: Plan) -> Selection:
+def read_keys(plan: Plan, partitions: list[EncodedPartition]) -> Selection:
     """Every record that gave a row, once, on the training side."""
-    partitions = read_partitions(plan)
     setup = plan.setup
     contents = CachedContents(setup.store.root, f"tokenizers/{setup.tokenizer.key}/tokenizer.json", partitions)
     records, rows = _records_and_rows(partitions)
