@@ -5,9 +5,12 @@ cut, so no decision depends on the workers or the cache.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_hexdigest
+
+from sft_core.data.records import Record
 
 MOST_VALUES = 200
 _SAMPLE_CHARACTERS = 2000
@@ -15,6 +18,10 @@ _SAMPLE_CHARACTERS = 2000
 
 @dataclass
 class Evidence:
+    records: Counter[str] = field(default_factory=Counter)
+    """How many were read, by their kind."""
+    text_characters: int = 0
+    """Of those that are plain texts."""
     counts: Counter[str] = field(default_factory=Counter)
     tallies: dict[str, Counter[str] | None] = field(default_factory=dict)
     """How often each value occurs. None once there are over MOST_VALUES."""
@@ -22,6 +29,12 @@ class Evidence:
     """Some for each record, in hex."""
     samples: dict[str, str] = field(default_factory=dict)
     """The start of some text."""
+
+    def count_records(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.records[record.kind] += 1
+            if record.kind == "text":
+                self.text_characters += len(record.messages[0].content)
 
     def tally(self, name: str, value: str) -> None:
         if name not in self.tallies:
@@ -36,6 +49,8 @@ class Evidence:
             self.samples[name] = self.samples.get(name, "") + text[:room].encode(errors="replace").decode()
 
     def add(self, other: "Evidence") -> None:
+        self.records += other.records
+        self.text_characters += other.text_characters
         self.counts += other.counts
         for name, theirs in other.tallies.items():
             ours = self.tallies.get(name, Counter())

@@ -21,7 +21,7 @@ _ANSWER_ENDS = (*_STOP_TOKENS, *_STOP_SEQUENCES)
 _CHAT_MARKER = re.compile(r"\[INST\]|<[|｜][\w▁]+[|｜]>|<start_of_turn>")
 _FEWEST = 2
 _LEFTOVER, _OPENS, _HOLDS = "leftover\0", "text opens with ", "text holds "
-_RECORDS = {"prompt": "cleaned chats", "answer": "cleaned chats", "text": "cleaned texts"}
+_KIND_OF_PART = {"prompt": "chat", "answer": "chat", "text": "text"}
 
 
 class Leftover(NamedTuple):
@@ -35,7 +35,6 @@ def note_leftovers(records: list[Record], ledger: Ledger) -> None:
     counts = ledger.evidence.counts
     chats = [record.messages for record in records if record.kind == "chat" and len(record.messages) > 1]
     texts = [record.messages[0].content for record in records if record.kind == "text"]
-    counts.update({_RECORDS["answer"]: len(chats), _RECORDS["text"]: len(texts)})
     for *_, prompt, answer in chats:
         if prompt.content.endswith(_SEPARATORS):
             _count("prompt", prompt.content, (), _SEPARATORS, counts)
@@ -67,8 +66,10 @@ def _noted(totals: Ledger) -> Iterator[tuple[Leftover, int]]:
 
 def usual_leftovers(totals: Ledger, handled: Sequence[str]) -> tuple[Leftover, ...]:
     """`handled` are those that the settings name. An arrow or an END may be text, so it takes two such signs."""
-    counts = totals.evidence.counts
-    usual = [left for left, count in _noted(totals) if count >= _FEWEST and 2 * count > counts[_RECORDS[left.part]]]
+    records = totals.evidence.records
+    usual = [
+        left for left, count in _noted(totals) if count >= _FEWEST and 2 * count > records[_KIND_OF_PART[left.part]]
+    ]
     tokens = [left for left in usual if left.text in (*BOS_MARKERS, *STOP_MARKERS)]
     has_a_mark = any(left.text.strip() for left in usual if left not in tokens)
     is_legacy = has_a_mark and len([left for left in usual if left.part != "text"]) > 1
@@ -93,10 +94,9 @@ def _remove(message: Message, leftover: Leftover, ledger: Ledger) -> None:
 
 def check_markers(totals: Ledger, handled: Sequence[str]) -> None:
     """Stop where most texts were rendered by a template that cannot be read back."""
-    counts = totals.evidence.counts
-    for name, count in sorted(counts.items()):
+    for name, count in sorted(totals.evidence.counts.items()):
         marker = name.removeprefix(_OPENS).removeprefix(_HOLDS)
-        is_usual = 2 * count > counts[_RECORDS["text"]] and (name.startswith(_OPENS) or count > _FEWEST)
+        is_usual = 2 * count > totals.evidence.records["text"] and (name.startswith(_OPENS) or count > _FEWEST)
         if marker != name and is_usual and marker not in handled:
             raise AmbiguousError(
                 f"{count:,} text(s) hold {marker}, and are in no chat layout that can be read back into turns. "

@@ -216,7 +216,7 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
 
     def _counted(self, batch: list[Record], reader: Reader, ledger: Ledger) -> list[Record]:
         progress.report(progress.Event("encode", reader.newly_fetched()))
-        unused_content.count_records(batch, ledger.evidence)
+        ledger.evidence.count_records(batch)
         for name in self.keep:
             ledger.counts[_HAS_COLUMN + name] += any((record.columns or {})[name] is not None for record in batch)
         return batch

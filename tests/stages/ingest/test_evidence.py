@@ -1,12 +1,14 @@
 """What only a whole source can show: a field that is content, a label that is a class, a language, a leftover."""
 
+import io
 import json
+import re
 from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sft_core import SftError
@@ -100,6 +102,85 @@ def test_parquet_gives_the_same_evidence(build, tmp_path):
     pq.write_table(pa.Table.from_pylist(sums("Setup")), tmp_path / "a.parquet")
     with pytest.raises(SftError, match="tells apart"):
         build(sources=[tmp_path / "a.parquet"])
+
+
+def as_parquet(records):
+    pq.write_table(pa.Table.from_pylist(records), sink := io.BytesIO(), row_group_size=20)
+    return sink.getvalue()
+
+
+def as_arrow(records):
+    table, sink = pa.Table.from_pylist(records), io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table, 20)
+    return sink.getvalue()
+
+
+def stop_of(read, content):
+    """The evidence that stops the build, and whether the stop has a way to use the field."""
+    try:
+        read(content, review=True)
+    except AmbiguousError as stop:
+        return re.findall(r'"\w+" is not used, though [^.]*', str(stop)), len(stop.advice) > 1
+    return None
+
+
+def reports(name):
+    return [{name: f"A long report, number {n}. " * 4, "prompt": "Sum up.", "completion": f"No. {n}"} for n in (1, 2)]
+
+
+def after(first, name, records):
+    """More records than any sample has, whose field shows nothing, and then those that need it."""
+    others = [{**records[0], name: first, next(k for k in records[0] if k != name): f"Say {n}."} for n in range(30)]
+    return others + records
+
+
+LETTERED = [{"answers": ["Moss", "Tin"], "question": f"Metal {n}?", "answer": "B"} for n in range(31)]
+LATE_EVIDENCE = {
+    "a short source": ("source", "web", reports("source")),
+    "a source of two short words": ("source", "the web", reports("source")),
+    "no source": ("source", None, reports("source")),
+    "a null": ("Setup", None, sums("Setup")),
+    "a huge value": ("Setup", "So long. " * 8000, sums("Setup")),
+    "a lone candidate": ("answers", ["Tin"], LETTERED),
+}
+
+
+@pytest.mark.parametrize("write", [lines, as_parquet, as_arrow])
+@pytest.mark.parametrize(("name", "first", "records"), LATE_EVIDENCE.values(), ids=LATE_EVIDENCE)
+def test_first_values_that_show_nothing_hide_no_later_evidence(read, write, name, first, records):
+    (reason,), has_a_way = stop_of(read, write(after(first, name, records)))
+    assert reason.startswith(f'"{name}"')
+    assert has_a_way == (first is not None)  # No prompt can name a column that most records lack.
+
+
+@pytest.mark.parametrize("write", [lines, as_parquet])
+def test_short_descriptions_stop_nothing_though_another_record_has_a_long_one(read, write):
+    records = [{"source": f"the web, part {n}", "prompt": "A joke?", "completion": f"Joke {n}"} for n in range(4)]
+    records = [record | {"document_type": "short joke"} for record in [reports("source")[0], *records]]
+    assert stop_of(read, write(records)) is None
+
+
+@pytest.mark.parametrize("name", ["Setup", "passage"])
+def test_a_column_that_fills_a_large_row_group_is_evidence(read, monkeypatch, name):
+    monkeypatch.setattr("sft_core.stages.ingest.formats.columnar._SAMPLE_BYTES", 10)
+    assert stop_of(read, as_parquet(sums(name)))
+
+
+VALUES = [None, "", 7, 0.5, "web", "K_1", "two words", ["Moss", "Tin"], {"a": "b c"}, "Tin", "A long one. " * 6]
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    name=st.sampled_from(["source", "task", "Setup", "passage", "answers", "score", "id", "zq"]),
+    is_chat=st.booleans(),
+    cells=st.lists(st.tuples(st.sampled_from(VALUES), st.sampled_from("AB")), min_size=2, max_size=7),
+    random=st.randoms(),
+)
+def test_whether_a_build_stops_does_not_depend_on_the_order_of_its_records(read, name, is_chat, cells, random):
+    records = [{name: v} | ({"question": "Which?", "answer": a} if is_chat else {"text": a}) for v, a in cells]
+    stops = [stop_of(read, lines(order)) for order in (records, records[::-1], random.sample(records, len(records)))]
+    assert len({stop and tuple(sorted(stop[0])) for stop in stops}) == 1
 
 
 def test_a_preview_makes_the_stop_that_a_build_would(tmp_path):

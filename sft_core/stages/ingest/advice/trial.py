@@ -9,7 +9,7 @@ from sft_core.errors import RecordError
 from sft_core.stages.ingest.schemas.labels import UNDESIRABLE
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.schemas.options import MapOptions
-from sft_core.stages.ingest.schemas.unused_content import count_records, needed_fields
+from sft_core.stages.ingest.schemas.unused_content import needed_fields
 from sft_core.stages.ingest.values import SpellingLostError, as_parsed
 
 Sample = list[dict[str, Any]]
@@ -59,7 +59,7 @@ class Trial:
                 good += error.reason == UNDESIRABLE
             else:
                 good += all(map(_teaches, records))
-                count_records(records, ledger.evidence)
+                ledger.evidence.count_records(records)
         return ledger if good >= _ENOUGH * len(self.sample) else None
 
 

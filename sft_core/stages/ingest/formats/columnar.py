@@ -1,26 +1,30 @@
 """Streams Parquet and Arrow. Columns that nothing uses, and that could be no evidence, are not read."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.formats.row_sizes import longest_entry, row_sizes
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.schemas.unused import may_be_content
-from sft_core.stages.ingest.schemas.unused_content import may_be_needed
+from sft_core.stages.ingest.schemas.unused_content import is_named_as_content, may_hold_evidence
 from sft_core.stages.ingest.values import MAX_RECORD_BYTES, Item, Unread, as_parsed, parse_exactly, too_large
 
 _BATCH_ROWS = 256
 _SAMPLE_BYTES = 16 << 20
 """An unused column gives its example from a row group in which it is smaller than this."""
 _LARGE_CHUNK_BYTES = 8 << 20
-_MOST_EVIDENCE_CHARACTERS = 50_000
+_MOST_EVIDENCE_BYTES = 64 << 10
+_LARGE_MEAN_BYTES = 32 << 10
+_KIND_OF_COLUMN = {"text": "text", "input_ids": "tokens"}
 _NOT_READ = "(not read:"
 Convert = Callable[[Any], Any]
 
@@ -34,7 +38,7 @@ def read_parquet(file: IO[bytes], start: int, end: float, mapper: Mapper) -> Ite
         group = parquet.metadata.row_group(index)
         if group.num_rows and start <= group.column(0).data_page_offset < end:
             if columns is None:
-                columns = _Columns(parquet.schema_arrow, mapper)
+                columns = _Columns(parquet.schema_arrow, mapper, _large_columns(parquet))
                 columns.sample(partial(_first_values, parquet, index))
             packed = [path for path in _large_chunks(group, columns.used) if _has_long_entry(open_again, index, path)]
             reader = open_again(read_dictionary=packed) if packed else parquet
@@ -53,6 +57,17 @@ def read_arrow(file: IO[bytes], mapper: Mapper) -> Iterator[Item]:
             columns.sample(batch.slice(0, _BATCH_ROWS).column)
         yield from columns.items([batch.select(columns.used)], rows_before)
         rows_before += batch.num_rows
+
+
+def _large_columns(parquet: pq.ParquetFile) -> set[str]:
+    """Those that would cost much to fetch, and whose values are mostly too long to be evidence."""
+    sizes = Counter[str]()
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            sizes[chunk.path_in_schema] += chunk.total_uncompressed_size
+    most = max(_SAMPLE_BYTES, _LARGE_MEAN_BYTES * parquet.metadata.num_rows)
+    large = [f"{path}." for path, size in sizes.items() if size > most]
+    return {name for name in parquet.schema_arrow.names for path in large if path.startswith(f"{name}.")}
 
 
 def _large_chunks(group: pq.RowGroupMetaData, names: list[str]) -> Iterator[str]:
@@ -81,48 +96,65 @@ def _first_values(parquet: pq.ParquetFile, index: int, name: str) -> pa.Array:
 
 
 class _Columns:
-    def __init__(self, schema: pa.Schema, mapper: Mapper) -> None:
+    """Which columns are read follows from their names, types and sizes, and never from the rows that come first."""
+
+    def __init__(self, schema: pa.Schema, mapper: Mapper, large: Collection[str] = ()) -> None:
         self._names, features = schema.names, _features(schema)
         self._converters = {field.name: _converter(field.type, features.get(field.name)) for field in schema}
         is_known = mapper.recognises(schema.names)  # If not, the records may lie inside any column.
-        self.used = [name for name in schema.names if not is_known or mapper.may_use(name, schema.names)]
+        unused = [name for name in schema.names if is_known and not mapper.may_use(name, schema.names)]
+        kinds = ["chat", *(kind for name, kind in _KIND_OF_COLUMN.items() if name in map(str.lower, schema.names))]
+        evidence = [
+            field.name
+            for field in schema
+            if field.name in unused
+            and _may_hold_evidence(field, features.get(field.name), kinds)
+            and not mapper.unused.is_ignored(field.name)
+        ]
+        named = {name for name in evidence for kind in kinds if is_named_as_content(name, kind)}
+        self._whole = [name for name in schema.names if name not in unused or name in named]
+        self._if_small = [name for name in evidence if name not in named and name not in large]
+        """Large values of these are taken for data of another kind, and are not unpacked."""
+        self.used = self._whole + self._if_small
         self._unread: dict[str, Unread] = {}
-        self._texts = {field.name for field in schema if "binary" not in str(field.type)}
-        self._is_ignored, self._is_text = mapper.unused.is_ignored, "text" in map(str.lower, schema.names)
 
     def sample(self, first_values: Callable[[str], pa.Array]) -> None:
+        """Finds an example to show of each column whose values may stay unread."""
         for name in self._names:
-            if name not in self.used:
+            if name not in self._whole:
                 column = first_values(name)
                 sizes = row_sizes([column], len(column))
                 if len(column) and sizes[0] > _SAMPLE_BYTES:
                     self._unread[name] = Unread(f"{_NOT_READ} {sizes[0] / 1e6:,.0f} MB in one row)")
                     continue
                 values = self._values(name, column[: int((sizes.cumsum() <= _SAMPLE_BYTES).sum())])
-                example = max(values, key=lambda v: (may_be_content(v), v is not None), default=None)
-                self._unread[name] = Unread(example)
-                if name in self._texts and self._may_be_evidence(name, example):
-                    self.used.append(name)
-
-    def _may_be_evidence(self, name: str, example: Any) -> bool:
-        """Whether its values could show that the records need it. Large ones are taken for data of another kind."""
-        is_small = not str(example).startswith(_NOT_READ) and len(str(example)) < _MOST_EVIDENCE_CHARACTERS
-        has_text = not isinstance(example, list) or not any(isinstance(item, float) for item in example)
-        is_needed = may_be_needed(name, example, "text" if self._is_text else "chat")
-        return is_small and has_text and is_needed and not self._is_ignored(name)
+                self._unread[name] = Unread(max(values, key=lambda v: (may_be_content(v), v is not None), default=None))
 
     def items(self, batches: Iterable[pa.RecordBatch], number: int) -> Iterator[Item]:
         blank = dict.fromkeys(self._names) | self._unread
         for batch in batches:
-            sizes = row_sizes(batch.columns, batch.num_rows).tolist()
-            for first, end in _slices(sizes):
-                if sizes[first] > MAX_RECORD_BYTES:
+            sizes = row_sizes([batch.column(name) for name in self._whole], batch.num_rows)
+            is_small = {}
+            for name in self._if_small:
+                own = row_sizes([batch.column(name)], batch.num_rows)
+                is_small[name] = own <= _MOST_EVIDENCE_BYTES
+                sizes += own * is_small[name]
+            totals = sizes.tolist()
+            for first, end in _slices(totals):
+                if totals[first] > MAX_RECORD_BYTES:
                     yield number + first + 1, too_large(), 0
                     continue
-                rows = zip(*(self._values(name, batch.column(name)[first:end]) for name in self.used), strict=True)
-                for place, row in enumerate(rows, first):
-                    yield number + place + 1, blank | dict(zip(self.used, row, strict=True)), sizes[place]
+                cells = [self._values(name, batch.column(name)[first:end]) for name in self._whole]
+                cells += [self._small_values(n, batch.column(n)[first:end], is_small[n][first:end]) for n in is_small]
+                for place, row in enumerate(zip(*cells, strict=True), first):
+                    yield number + place + 1, blank | dict(zip(self.used, row, strict=True)), totals[place]
             number += batch.num_rows
+
+    def _small_values(self, name: str, column: pa.Array, is_small: NDArray[np.bool_]) -> list[Any]:
+        if is_small.all():
+            return self._values(name, column)
+        unread = self._unread[name]
+        return [self._values(name, column[n : n + 1])[0] if small else unread for n, small in enumerate(is_small)]
 
     def _values(self, name: str, column: pa.Array) -> list[Any]:
         try:
@@ -133,6 +165,15 @@ class _Columns:
             values = column.cast(_with_times(column.type, lambda _: pa.string())).to_pylist(maps_as_pydicts="lossy")
         convert = self._converters[name]
         return [None if value is None else convert(value) for value in values]
+
+
+def _may_hold_evidence(field: pa.Field, feature: Any, kinds: list[str]) -> bool:
+    """Bytes are none, and nor are embeddings."""
+    type_name, is_nested = str(field.type), pa.types.is_nested(field.type)
+    has_text = "string" in type_name or "json" in type_name or "ClassLabel" in str(feature)
+    if "binary" in type_name or (is_nested and not has_text and ("float" in type_name or "double" in type_name)):
+        return False
+    return any(may_hold_evidence(field.name, kind, has_text or is_nested) for kind in kinds)
 
 
 def _slices(sizes: list[int]) -> Iterator[tuple[int, int]]:

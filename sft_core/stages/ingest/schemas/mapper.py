@@ -52,10 +52,6 @@ class Mapper:
         self.named += [*self._answer_parts, *self._matcher.placeholders]
         """The columns and paths that the settings name."""
         self._paths = [name for name in self.named if "." in name or name == "*"]
-        self._watched: dict[str, bool] = {}
-        """Of each unused field that has had a value: whether its values are evidence."""
-        self._settled: set[str] = set()
-        """The unused fields of which no further value could tell more."""
 
     def recognises(self, keys: Iterable[str]) -> bool:
         """Whether columns of these names can make a record."""
@@ -101,7 +97,7 @@ class Mapper:
             records[0].languages = written.languages
         if values or match.metadata or self._options.system is not None or records[0].kind == "parallel":
             add_common_fields(records, fields, [value[key] for key in match.metadata])
-        if values or (len(value) > len(match.keys) and not self._is_settled(value, match)):
+        if values or (len(value) > len(match.keys) and not self._is_settled(value, match, records[0])):
             self._account_for_the_rest(written, match, fields, records[0])
         self._ledger.schemas[fields.form or match.name] += len(records)
         for warning in match.warnings:
@@ -156,10 +152,18 @@ class Mapper:
         if fields.names.get("choices") in match.prompt_keys.values():
             del fields.values["choices"]
 
-    def _is_settled(self, value: dict[str, Any], match: Match) -> bool:
+    def _is_settled(self, value: dict[str, Any], match: Match, record: Record) -> bool:
         """Whether its other fields can tell nothing new, as holds for nearly all records after the first."""
         has_nulls = len(value) > len(match.keys) + len(match.other_keys)
-        return not (match.labels or has_nulls) and self._settled.issuperset(match.other_keys)
+        return not (match.labels or has_nulls or any(self._is_news(k, value[k], record) for k in match.other_keys))
+
+    def _is_news(self, path: str, item: Any, record: Record) -> bool:
+        is_news = not self.unused.is_settled(path) or self._is_evidence(path, item, record)
+        return is_news and plain_name(path) not in self._also_used_names
+
+    def _is_evidence(self, path: str, item: Any, record: Record) -> bool:
+        is_read = type(item) is not Unread
+        return is_read and unused_content.is_evidence(path, item, record) and not self.unused.is_ignored(path)
 
     def _account_for_the_rest(self, written: dict[str, Any], match: Match, fields: Fields, record: Record) -> None:
         value = fields.whole
@@ -167,15 +171,12 @@ class Mapper:
         left_over = [name for field in fields.values if (name := fields.names.get(field)) in value]
         nulls = [key for key, item in value.items() if item is None and plain_name(key) not in _KNOWN_NAMES]
         for key in (*match.other_keys, *left_over, *nulls):
-            if key in used or key in self._settled:
-                continue
-            if plain_name(key) in self._also_used_names:
-                self._settled.add(key)
+            if key in used or not self._is_news(key, value[key], record):
                 continue
             steps = (paths.first_step([key], path) for path in (*self._paths, *self._also_used))
             inside = [rest for root, rest in steps if root and rest]
             for path, item in paths.beside(value[key], inside, key) if inside else [(key, value[key])]:
-                if path not in self._settled:
+                if not inside or self._is_news(path, item, record):
                     self._note_unused(path, item, partial(self.advise, path, written, match), match, record)
 
     def _check_labels(self, match: Match, fields: Fields, record: Record) -> list[str]:
@@ -200,28 +201,25 @@ class Mapper:
     def _note_unused(
         self, path: str, item: Any, advise: Callable[[], list[Advice]], match: Match, record: Record
     ) -> None:
+        is_evidence = self._is_evidence(path, item, record)
         item = item.example if isinstance(item, Unread) else item
         is_other_answer = match.name == "preference" and _OTHER_ANSWER.search(plain_name(path))
         is_plain = is_other_answer or is_row_number(path, item) or self.unused.is_ignored(path)
-        if path not in self._watched and item not in (None, "", [], {}):
-            self._watched[path] = not is_plain and unused_content.may_be_needed(path, item, record.kind)
-        is_watched = self._watched.get(path, False)
-        if is_plain or (is_metadata(path.rpartition(".")[2]) and not is_watched):
+        if is_plain or (is_metadata(path.rpartition(".")[2]) and not is_evidence):
             self.unused.note(path, item)
         elif _repeats(item, record):
-            if path not in self._ledger.unused_fields:
-                self.unused.note(path, item)
-                self.unused.settled.discard(path)
+            self.unused.note_repeat(path, item)
         else:
-            self.unused.note(path, item, advise, is_watched)
-            if is_watched:
-                trusts_names = not match.mapped if record.kind == "text" else match.schema.takes_prompt
-                trusts_names = trusts_names and not match.prompt_keys
-                unused_content.note_field(path, item, record, trusts_names, self._ledger.evidence)
-                if trusts_names and match.schema.needs == {"input", "completion"} and "system" not in match.keys:
-                    unused_content.note_task(path, item, self._ledger.evidence)
-        if path in self.unused.settled and not is_watched:
-            self._settled.add(path)
+            self.unused.note(path, item, advise, is_evidence)
+            if is_evidence:
+                self._note_evidence(path, item, match, record)
+
+    def _note_evidence(self, path: str, item: Any, match: Match, record: Record) -> None:
+        trusts_names = not match.mapped if record.kind == "text" else match.schema.takes_prompt
+        trusts_names = trusts_names and not match.prompt_keys
+        unused_content.note_field(path, item, record, trusts_names, self._ledger.evidence)
+        if trusts_names and match.schema.needs == {"input", "completion"} and "system" not in match.keys:
+            unused_content.note_task(path, item, self._ledger.evidence)
 
 
 def _refuse_media(value: dict[str, Any], match: Match) -> None:

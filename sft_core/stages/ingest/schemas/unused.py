@@ -87,23 +87,29 @@ class UnusedFields:
     def __init__(self, ignore: Iterable[str], ledger: Ledger) -> None:
         self._patterns = [plain_name(name).replace("[", "[[]") for name in ignore]
         self._ledger = ledger
-        self.settled: set[str] = set()
-        """Paths of which no further value could tell more."""
+        self._settled: set[str] = set()
+        self._advised: set[str] = set()
+        """Paths that have had a value which is evidence."""
+        self.is_ignored = lru_cache(maxsize=4096)(self._is_ignored)
 
-    def is_ignored(self, path: str) -> bool:
+    def _is_ignored(self, path: str) -> bool:
         """`ignore` may name a field, an object around it, or its last step."""
         path = plain_name(path)
         forms = ("{}", "{}.*", "*.{}")
         return any(fnmatchcase(path, form.format(pattern)) for pattern in self._patterns for form in forms)
 
+    def is_settled(self, path: str) -> bool:
+        """Whether no further value could change how the field is listed, unless that value is evidence."""
+        return path in self._settled
+
     def note(
-        self, path: str, value: Any, advise: Callable[[], list[Advice]] | None = None, is_watched: bool = False
+        self, path: str, value: Any, advise: Callable[[], list[Advice]] | None = None, is_evidence: bool = False
     ) -> None:
         """With nothing to `advise`, the field is listed and never warned of. No value of an ignored one is kept.
 
-        `is_watched`: the source's evidence may call for the advice, even if this value looks like an id.
+        `is_evidence`: a stop may call for the advice, even if this value looks like an id or its name like metadata.
         """
-        if path in self.settled:
+        if path in (self._advised if is_evidence else self._settled):
             return
         found, name = self._ledger.unused_fields, storable(path)
         if len(found) >= _MOST_FIELDS and name not in found:
@@ -111,16 +117,24 @@ class UnusedFields:
             return
         if self.is_ignored(path):
             found[name] = UnusedField("")
-            self.settled.add(path)
+            self._settled.add(path)
             return
         example = _example(self._without_ignored(value, path) if self._patterns else value)
         is_content = advise is not None and may_be_content(value)
-        is_warned = is_content and not (is_watched and is_metadata(path.rpartition(".")[2]))
-        unused = UnusedField(example, advise() if advise and (is_content or is_watched) else None, is_warned)
+        is_warned = is_content and not (is_evidence and is_metadata(path.rpartition(".")[2]))
+        unused = UnusedField(example, advise() if advise and (is_content or is_evidence) else None, is_warned)
         if unused.tells_more_than(found.get(name)):
             found[name] = unused
-        if is_content or (unused.example and (is_watched or not advise)):
-            self.settled.add(path)
+        if is_content or (unused.example and (is_evidence or not advise)):
+            self._settled.add(path)
+        if is_evidence:
+            self._advised.add(path)
+
+    def note_repeat(self, path: str, value: Any) -> None:
+        """Of a value that only says again what its record has. A later one may say more."""
+        if path not in self._ledger.unused_fields:
+            self.note(path, value)
+            self._settled.discard(path)
 
     def _without_ignored(self, value: Any, path: str, depth: int = 0) -> Any:
         """An unused object may hold a field that is ignored."""

@@ -4,7 +4,7 @@ Its name may say so. Otherwise the data must: it alone tells two records apart, 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -12,44 +12,83 @@ import numpy as np
 
 from sft_core.data.evidence import Evidence, hashed
 from sft_core.data.records import Record
-from sft_core.stages.ingest.schemas.choices import answer_needs, options_in
-from sft_core.stages.ingest.schemas.unused import is_bookkeeping, is_metadata, leaves, may_be_called, may_be_content
-from sft_core.stages.ingest.values import as_parsed
+from sft_core.stages.ingest.schemas.choices import answer_needs
+from sft_core.stages.ingest.schemas.unused import (
+    is_bookkeeping,
+    is_metadata,
+    is_row_number,
+    leaves,
+    may_be_called,
+    may_be_content,
+)
 
 _NEVER_A_PROMPT = ("completion", "reasoning", "desirable", "rejected", "notes", "chosen", "summary")
 _FREE_TEXT = re.compile(r"\w\W{0,3}\s+\W{0,3}\w|[\u0e00-\u0e7f\u3040-\u9fff]{4}")
 """Two words, or four characters of a script that has no spaces."""
 _SHORT_TEXT, _LONG_DESCRIPTION, _START_OF_QUESTION = 1000, 60, 60
-_CHATS, _TEXTS, _CHARACTERS = "chats", "texts", "characters of texts"
 _TASKS, _OPTIONS = "tasks in ", "options in "
 _NAMED, _FREE, _APART, _CLASS = "named as content ", "free text in ", "tells apart ", "classes in "
+_HASHES = np.dtype([("prompt", "u8"), ("answer", "u4"), ("value", "u4"), ("is_content", "?")])
 
 
-def count_records(records: list[Record], evidence: Evidence) -> None:
-    texts = [len(record.messages[0].content) for record in records if record.kind == "text"]
-    evidence.counts.update({_CHATS: len(records) - len(texts), _TEXTS: len(texts), _CHARACTERS: sum(texts)})
+def is_evidence(path: str, value: Any, record: Record) -> bool:
+    """Whether this value could show that its field is needed. No other record has a say, and so nor has their order."""
+    test = _test_of_values(path, record.kind)
+    return test is not None and test(value, record) and not is_row_number(path, value)
 
 
-def may_be_needed(path: str, value: Any, kind: str) -> bool:
-    """By its name, and by its first value. Other fields cost no time after that."""
+def may_hold_evidence(path: str, kind: str, has_text: bool) -> bool:
+    """For a column, of which only the name and the type are known. Without `has_text` it holds numbers or flags."""
+    return _test_of_values(path, kind) is not None and (has_text or kind != "chat")
+
+
+def is_named_as_content(path: str, kind: str) -> bool:
+    """Whether the name alone may stop a build."""
+    if kind == "chat":
+        return _test_of_values(path, kind) is _is_no_number and may_be_called(path, "input")
+    return _is_named_beside_text(path)
+
+
+@lru_cache(maxsize=4096)
+def _test_of_values(path: str, kind: str) -> Callable[[Any, Record], bool] | None:
+    """What the name leaves to each value. It is quick, since it runs for every record. None: no value is evidence."""
     name = path.rpartition(".")[2]
-    if kind == "tokens":
-        return _is_named_beside_text(path)
-    if kind == "text":
-        return not (
-            is_bookkeeping(name)
-            or may_be_called(name, "split")
-            or (isinstance(value, dict) and not _is_named_beside_text(path))
-        )
-    if kind == "chat" and options_in(as_parsed(value)) and not is_metadata(name):
-        return True
-    if kind != "chat" or is_bookkeeping(name) or may_be_called(path, *_NEVER_A_PROMPT):
-        return False
+    if kind == "parallel" or is_bookkeeping(name):
+        return None
+    if kind != "chat" and _is_named_beside_text(path):
+        return _is_filled
+    if kind != "chat":
+        return None if kind == "tokens" or may_be_called(name, "split") else _is_no_object
+    if may_be_called(path, *_NEVER_A_PROMPT):
+        return None if is_metadata(name) else _holds_the_options
     if _names_a_task(name):
-        return isinstance(value, str)
-    if is_metadata(name):  # Such as `source` or `task`, which can also be a whole text.
-        return isinstance(value, str) and len(value) >= _LONG_DESCRIPTION and _FREE_TEXT.search(value) is not None
-    return not isinstance(value, int | float)
+        return _is_text
+    return _is_free_text if is_metadata(name) else _is_no_number
+
+
+def _is_filled(value: Any, _: Record) -> bool:
+    return value not in (None, "", [], {})
+
+
+def _is_no_object(value: Any, record: Record) -> bool:
+    return not isinstance(value, dict) and _is_filled(value, record)
+
+
+def _is_no_number(value: Any, record: Record) -> bool:
+    return not isinstance(value, int | float) and _is_filled(value, record)
+
+
+def _is_text(value: Any, _: Record) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_free_text(value: Any, _: Record) -> bool:
+    return isinstance(value, str) and _FREE_TEXT.search(value) is not None
+
+
+def _holds_the_options(value: Any, record: Record) -> bool:
+    messages = record.messages
+    return len(messages) > 1 and answer_needs(value, messages[-2].content, messages[-1].content)
 
 
 def _names_a_task(name: str) -> bool:
@@ -74,18 +113,29 @@ def note_field(path: str, value: Any, record: Record, trusts_names: bool, eviden
         if trusts_names:
             evidence.counts[_NAMED + path] += _is_named_beside_text(path)
             evidence.tally(_CLASS + path, hashed(text))
-    elif len(record.messages) > 1 and answer_needs(value, *(message.content for message in record.messages[-2:])):
+    elif not _describes(path, text) and _holds_the_options(value, record):
         evidence.counts[_OPTIONS + path] += 1
     elif may_be_content(text) and not may_be_called(path, *_NEVER_A_PROMPT):
+        is_content = not _describes(path, text)
         is_named = may_be_called(path, "input") or (may_be_called(path, "choices") and isinstance(value, list))
-        question = next((m.content[:_START_OF_QUESTION] for m in record.messages if m.role == "user"), "")
-        is_a_rendering = " " in question and question.partition("\n")[0] in text
-        evidence.counts[_NAMED + path] += trusts_names and is_free and is_named and not is_a_rendering
+        if trusts_names and is_free and is_content and is_named and not _is_a_rendering(text, record):
+            evidence.counts[_NAMED + path] += 1
         evidence.counts[_FREE + path] += is_free
         first = next((index for index, message in enumerate(record.messages) if message.train), 0)
         prompt, answer = "\0".join([message.content for message in record.messages[:first]]), record.messages[first]
         hashes = hashed(prompt) + hashed(answer.content + str(answer.extra))[:8] + hashed(text)[:8]
-        evidence.hashes.setdefault(_APART + path, []).append(hashes)
+        evidence.hashes.setdefault(_APART + path, []).append(hashes + ("01" if is_content else "00"))
+
+
+def _describes(path: str, text: str) -> bool:
+    """A short text under a name such as `source` says where a record came from. A long one may be its content."""
+    name = path.rpartition(".")[2]
+    return len(text) < _LONG_DESCRIPTION and is_metadata(name) and not _names_a_task(name)
+
+
+def _is_a_rendering(text: str, record: Record) -> bool:
+    question = next((m.content[:_START_OF_QUESTION] for m in record.messages if m.role == "user"), "")
+    return " " in question and question.partition("\n")[0] in text
 
 
 @lru_cache(maxsize=1024)
@@ -98,11 +148,11 @@ def _is_named_beside_text(path: str) -> bool:
 
 def needed_fields(evidence: Evidence) -> Iterator[tuple[str, str]]:
     """Each with the evidence for it."""
-    counts = evidence.counts
+    counts, records = evidence.counts, evidence.records
     for name, count in counts.items():
-        if name.startswith(_NAMED) and 2 * count >= counts[_CHATS] + counts[_TEXTS]:
+        if name.startswith(_NAMED) and 2 * count >= records.total():
             yield name.removeprefix(_NAMED), f"its name says that it is content, which {count:,} record(s) have"
-        if name.startswith(_OPTIONS) and 2 * count >= counts[_CHATS]:
+        if name.startswith(_OPTIONS) and 2 * count >= records["chat"]:
             yield name.removeprefix(_OPTIONS), f"it holds the options that {count:,} answer(s) name by a letter"
     for name, hashes in evidence.hashes.items():
         path = name.removeprefix(_APART)
@@ -111,14 +161,14 @@ def needed_fields(evidence: Evidence) -> Iterator[tuple[str, str]]:
     for name, values in evidence.tallies.items():
         if name.startswith(_TASKS) and (values is None or len(values) > 1):
             yield name.removeprefix(_TASKS), "it names several tasks, and the records have no instruction"
-    if counts[_CHARACTERS] <= _SHORT_TEXT * counts[_TEXTS]:
+    if evidence.text_characters <= _SHORT_TEXT * records["text"]:
         yield from _classes(evidence)
 
 
 def _classes(evidence: Evidence) -> Iterator[tuple[str, str]]:
     """One column of few values, whatever its name. Of several, those that say where a text came from do not count."""
     tallies = {name.removeprefix(_CLASS): v for name, v in evidence.tallies.items() if name.startswith(_CLASS) and v}
-    filled = {path: values for path, values in tallies.items() if 2 * values.total() >= evidence.counts[_TEXTS]}
+    filled = {path: values for path, values in tallies.items() if 2 * values.total() >= evidence.records["text"]}
     few = {path: values for path, values in filled.items() if 2 <= len(values) <= 0.75 * values.total()}
     for path, values in few.items():
         if len(few) == 1 or not is_provenance(path):
@@ -132,12 +182,13 @@ def is_provenance(path: str) -> bool:
 
 
 def _told_apart(hashes: list[str], free_texts: int) -> int:
-    """How many records share a prompt that has several answers, and several values of the field."""
-    rows = np.frombuffer(bytes.fromhex("".join(hashes)), [("prompt", "u8"), ("answer", "u4"), ("value", "u4")])
+    """How many records share a prompt that has several answers, and several values that are not all descriptions."""
+    rows = np.frombuffer(bytes.fromhex("".join(hashes)), _HASHES)
     # Single words are a category, unless most records have one of their own.
     if 2 * free_texts < len(rows) and len(np.unique(rows["value"])) < max(5, len(rows) / 2):
         return 0
     rows = rows[np.argsort(rows["prompt"], kind="stable")]
     _, starts, sizes = np.unique(rows["prompt"], return_index=True, return_counts=True)
     varies = [np.minimum.reduceat(rows[n], starts) < np.maximum.reduceat(rows[n], starts) for n in ("answer", "value")]
-    return int(sizes[varies[0] & varies[1]].sum())
+    has_content = np.logical_or.reduceat(rows["is_content"], starts)
+    return int(sizes[varies[0] & varies[1] & has_content].sum())
