@@ -161,6 +161,12 @@ def test_short_descriptions_stop_nothing_though_another_record_has_a_long_one(re
     assert stop_of(read, write(records)) is None
 
 
+def test_one_long_value_beside_a_short_one_stops_in_either_order(read):
+    first, second = reports("source")
+    records = [first, second | {"source": "A short report."}]
+    assert stop_of(read, lines(records)) == stop_of(read, lines(records[::-1])) is not None
+
+
 @pytest.mark.parametrize("name", ["Setup", "passage"])
 def test_a_column_that_fills_a_large_row_group_is_evidence(read, monkeypatch, name):
     monkeypatch.setattr("sft_core.stages.ingest.formats.columnar._SAMPLE_BYTES", 10)

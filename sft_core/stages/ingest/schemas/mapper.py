@@ -155,15 +155,20 @@ class Mapper:
     def _is_settled(self, value: dict[str, Any], match: Match, record: Record) -> bool:
         """Whether its other fields can tell nothing new, as holds for nearly all records after the first."""
         has_nulls = len(value) > len(match.keys) + len(match.other_keys)
-        return not (match.labels or has_nulls or any(self._is_news(k, value[k], record) for k in match.other_keys))
+        if match.labels or has_nulls or not self.unused.are_settled(match.other_keys):
+            return False
+        for key in unused_content.possible_evidence(tuple(match.other_keys), record.kind):
+            if self._is_evidence(key, value[key], record):
+                return False
+        return True
 
     def _is_news(self, path: str, item: Any, record: Record) -> bool:
-        is_news = not self.unused.is_settled(path) or self._is_evidence(path, item, record)
-        return is_news and plain_name(path) not in self._also_used_names
+        return not self.unused.are_settled([path]) or self._is_evidence(path, item, record)
 
     def _is_evidence(self, path: str, item: Any, record: Record) -> bool:
-        is_read = type(item) is not Unread
-        return is_read and unused_content.is_evidence(path, item, record) and not self.unused.is_ignored(path)
+        if type(item) is Unread or not unused_content.is_evidence(path, item, record):
+            return False
+        return not (self.unused.is_ignored(path) or plain_name(path) in self._also_used_names)
 
     def _account_for_the_rest(self, written: dict[str, Any], match: Match, fields: Fields, record: Record) -> None:
         value = fields.whole
@@ -172,6 +177,9 @@ class Mapper:
         nulls = [key for key, item in value.items() if item is None and plain_name(key) not in _KNOWN_NAMES]
         for key in (*match.other_keys, *left_over, *nulls):
             if key in used or not self._is_news(key, value[key], record):
+                continue
+            if plain_name(key) in self._also_used_names:
+                self.unused.settle(key)
                 continue
             steps = (paths.first_step([key], path) for path in (*self._paths, *self._also_used))
             inside = [rest for root, rest in steps if root and rest]
@@ -207,7 +215,7 @@ class Mapper:
         is_plain = is_other_answer or is_row_number(path, item) or self.unused.is_ignored(path)
         if is_plain or (is_metadata(path.rpartition(".")[2]) and not is_evidence):
             self.unused.note(path, item)
-        elif _repeats(item, record):
+        elif not unused_content.is_description(path, item, record) and _repeats(item, record):
             self.unused.note_repeat(path, item)
         else:
             self.unused.note(path, item, advise, is_evidence)

@@ -98,9 +98,13 @@ class UnusedFields:
         forms = ("{}", "{}.*", "*.{}")
         return any(fnmatchcase(path, form.format(pattern)) for pattern in self._patterns for form in forms)
 
-    def is_settled(self, path: str) -> bool:
-        """Whether no further value could change how the field is listed, unless that value is evidence."""
-        return path in self._settled
+    def are_settled(self, paths: Iterable[str]) -> bool:
+        """Whether no further value could change how these fields are listed, unless that value is evidence."""
+        return self._settled.issuperset(paths)
+
+    def settle(self, path: str) -> None:
+        """For a field that no schema uses but a setting does, and that is therefore not listed."""
+        self._settled.add(path)
 
     def note(
         self, path: str, value: Any, advise: Callable[[], list[Advice]] | None = None, is_evidence: bool = False

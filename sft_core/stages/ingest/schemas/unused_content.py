@@ -37,6 +37,18 @@ def is_evidence(path: str, value: Any, record: Record) -> bool:
     return test is not None and test(value, record) and not is_row_number(path, value)
 
 
+@lru_cache(maxsize=1024)
+def possible_evidence(paths: tuple[str, ...], kind: str) -> tuple[str, ...]:
+    """Those of these fields whose names do not rule it out, as that of an id does."""
+    return tuple(path for path in paths if _test_of_values(path, kind))
+
+
+def is_description(path: str, value: Any, record: Record) -> bool:
+    """A short text under a name such as `source` says where a chat came from. A long one may be its content."""
+    is_short = isinstance(value, str) and len(value) < _LONG_DESCRIPTION
+    return is_short and _test_of_values(path, record.kind) is _is_free_text
+
+
 def may_hold_evidence(path: str, kind: str, has_text: bool) -> bool:
     """For a column, of which only the name and the type are known. Without `has_text` it holds numbers or flags."""
     return _test_of_values(path, kind) is not None and (has_text or kind != "chat")
@@ -113,24 +125,24 @@ def note_field(path: str, value: Any, record: Record, trusts_names: bool, eviden
         if trusts_names:
             evidence.counts[_NAMED + path] += _is_named_beside_text(path)
             evidence.tally(_CLASS + path, hashed(text))
-    elif not _describes(path, text) and _holds_the_options(value, record):
+    elif is_description(path, value, record):
+        _note_hashes(path, text, record, evidence, is_free=is_free, is_content=False)
+    elif _holds_the_options(value, record):
         evidence.counts[_OPTIONS + path] += 1
     elif may_be_content(text) and not may_be_called(path, *_NEVER_A_PROMPT):
-        is_content = not _describes(path, text)
         is_named = may_be_called(path, "input") or (may_be_called(path, "choices") and isinstance(value, list))
-        if trusts_names and is_free and is_content and is_named and not _is_a_rendering(text, record):
+        if trusts_names and is_free and is_named and not _is_a_rendering(text, record):
             evidence.counts[_NAMED + path] += 1
-        evidence.counts[_FREE + path] += is_free
-        first = next((index for index, message in enumerate(record.messages) if message.train), 0)
-        prompt, answer = "\0".join([message.content for message in record.messages[:first]]), record.messages[first]
-        hashes = hashed(prompt) + hashed(answer.content + str(answer.extra))[:8] + hashed(text)[:8]
-        evidence.hashes.setdefault(_APART + path, []).append(hashes + ("01" if is_content else "00"))
+        _note_hashes(path, text, record, evidence, is_free=is_free, is_content=True)
 
 
-def _describes(path: str, text: str) -> bool:
-    """A short text under a name such as `source` says where a record came from. A long one may be its content."""
-    name = path.rpartition(".")[2]
-    return len(text) < _LONG_DESCRIPTION and is_metadata(name) and not _names_a_task(name)
+def _note_hashes(path: str, text: str, record: Record, evidence: Evidence, is_free: bool, is_content: bool) -> None:
+    """One row of `_HASHES`."""
+    evidence.counts[_FREE + path] += is_free
+    first = next((index for index, message in enumerate(record.messages) if message.train), 0)
+    prompt, answer = "\0".join([message.content for message in record.messages[:first]]), record.messages[first]
+    hashes = hashed(prompt) + hashed(answer.content + str(answer.extra))[:8] + hashed(text)[:8]
+    evidence.hashes.setdefault(_APART + path, []).append(hashes + ("01" if is_content else "00"))
 
 
 def _is_a_rendering(text: str, record: Record) -> bool:
