@@ -143,7 +143,7 @@ class BlockCache:
                     while (cell := self._entries[block].read(column, row, stays_open)) is None:
                         self._entries[block] = self._load(block)
                     cells.append(cell)
-            offsets = np.array([0, *accumulate(map(len, cells))]) // value_type.itemsize
+            offsets = np.array([0, *accumulate(map(len, cells))], np.int64) // value_type.itemsize
             columns[name] = Ragged(np.frombuffer(bytearray().join(cells), value_type), offsets)
         return expand(columns)
 
@@ -157,7 +157,8 @@ class BlockCache:
 
     def _open(self, items: Int64) -> None:
         blocks = set(items[:, 0].tolist())
-        if missing := sorted(blocks - self._entries.keys()):
+        if not blocks <= self._entries.keys():
+            missing = sorted(blocks - self._entries.keys())
             old = [block for block in self._entries if block not in blocks]
             for block in old[: max(0, len(self._entries) + len(missing) - _BLOCKS_IN_USE // 2)]:
                 del self._entries[block]

@@ -59,7 +59,7 @@ def padded_view(style: Collator, items: Items) -> Batch:
     for row, (start, end) in enumerate(bounds):
         first = 0 if style.padding_side == "right" else width - (end - start)
         grids[:, row, first : first + end - start] = real[:, start:end]
-    batch = dict(zip(("input_ids", "labels", "attention_mask"), map(torch.from_numpy, grids), strict=True))
+    batch = {name: torch.from_numpy(grids[n]) for n, name in enumerate(("input_ids", "labels", "attention_mask"))}
     if style.padding_side == "left":
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
         batch["labels"][batch["position_ids"] == 0] = IGNORED  # Or a pad would learn to predict a row's first token.
@@ -83,9 +83,10 @@ def packed_view(style: Collator, items: Items) -> Batch:
     labels[offsets[:-1]] = IGNORED  # Or the last token of one row would learn to predict the first of the next.
     filled: Int64 = np.diff(offsets[offsets_of(sizes)])
     real = _real_positions(style, filled)
+    positions = np.empty(real.shape, np.int64)
+    positions[real] = _counting(lengths)
     # Padding never counts higher than a real row, since a model with learned positions may have no more.
-    positions = (np.arange(real.shape[1]) - filled[:, None] * (style.padding_side == "right")) % lengths.max(initial=1)
-    positions[real] = np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)
+    positions[~real] = _counting(real.shape[1] - filled) % lengths.max(initial=1)
     batch = {
         "input_ids": _place(ids, real, style.pad_token_id),
         "labels": _place(labels, real, IGNORED),
@@ -129,6 +130,12 @@ def _real_positions(style: Collator, filled: Int64) -> NDArray[np.bool_]:
     width = _width(style, int(filled.max()))
     positions = np.arange(width)
     return positions < filled[:, None] if style.padding_side == "right" else positions >= width - filled[:, None]
+
+
+def _counting(sizes: Int64) -> Int64:
+    """0 to size - 1 for each of the sizes, end to end."""
+    offsets = offsets_of(sizes)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], sizes)
 
 
 def _width(style: Collator, longest: int) -> int:

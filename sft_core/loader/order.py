@@ -45,6 +45,7 @@ class Shuffled:
         self._window_steps = [number * self._full_steps // windows for number in range(windows + 1)]
         self._window = lru_cache(2 * self._lanes)(self._shuffle_window)
         self._run = lru_cache(self._lanes)(self._sort_run)
+        self._stretches = lru_cache(1)(self._list_stretches)
 
     def items(self, step: int, first: int, last: int) -> Int64:
         """Places `first` to `last` of a step's global batch, as [n, 2]. In the last, smaller step n may be 0."""
@@ -67,15 +68,16 @@ class Shuffled:
             return [self._left_over]
         window = bisect_right(self._window_steps, step) - 1
         late = 2 * step >= sum(self._window_steps[window : window + 2]) and window + 2 < len(self._window_steps)
-        return [
-            self._stretch(lane, at) for at in range(window, window + 1 + late) for lane in self._lanes_of(first, last)
-        ]
+        return self._stretches(range(window, window + 1 + late), self._lanes_of(first, last))
 
     def blocks_of(self, stretch: tuple[int, int]) -> list[int]:
         return list(self._blocks[slice(*self._places(*stretch))].tolist())
 
     def _lanes_of(self, first: int, last: int) -> range:
         return range(first // self._share, (last - 1) // self._share + 1)
+
+    def _list_stretches(self, windows: range, lanes: range) -> list[tuple[int, int]]:
+        return [self._stretch(lane, window) for window in windows for lane in lanes]
 
     def _stretch(self, lane: int, window: int) -> tuple[int, int]:
         before, steps = lane * self._full_steps, self._window_steps

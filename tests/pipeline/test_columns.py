@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from sft_core import Collator, SftError, open_dataset
 from sft_core.data.examples import COLUMNS, Column, Examples, Per, Ragged
-from sft_core.data.rows import offsets_of
+from sft_core.data.rows import as_lists, offsets_of
 from sft_core.data.schema import examples_of, with_examples
 from sft_core.loader.dataset import example_loader
 from sft_core.pipeline.stage_list import STAGES
@@ -94,7 +94,7 @@ def hashes(built):
 
 
 def laid_out(rows, widths, side):
-    """One sequence of a batch. A row's first label is left out, since it may be masked."""
+    """One sequence of a batch, which holds these rows."""
     cells = {
         "input_ids": [token for row in rows for token in row["input_ids"]],
         "cost": [value for row in rows for value in row["cost"]],
@@ -130,8 +130,7 @@ def assert_batches_hold(built, split, **options):
             assert sizes == list(map(len, origins))
             assert examples["neighbours"].shape[1:] == (3,)
             for index, origin in enumerate(origin for item in origins for origin in item):
-                row = {name: values.tolist() for name, values in examples.row(index).items()}
-                assert row == {name: by_origin[origin][name] for name in COLUMNS}
+                assert as_lists(examples.row(index)) == {name: by_origin[origin][name] for name in COLUMNS}
 
 
 TEXT = st.text("abé", min_size=1, max_size=9)
@@ -156,6 +155,12 @@ def test_shards_hold_columns_in_plain_types(filled):
 
 def test_a_rank_with_no_rows_gets_every_column(filled):
     assert_batches_hold(filled(chats(1)), "train", batch_size=1, rank=1, world_size=2)
+
+
+def test_examples_cross_from_a_loader_worker(filled):
+    ((examples, _),) = example_loader(open_dataset(filled(chats(3)).url), "train", num_workers=1)
+    assert_aligned([as_lists(examples.take([2, 0]).row(index)) for index in range(2)])
+    assert examples.take([])["neighbours"].shape == (0, 3)
 
 
 def test_a_collator_and_inspect_carry_the_columns_too(filled):
