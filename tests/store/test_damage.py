@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from sft_core import SftError, Training, open_dataset
+from sft_core.data.rows import as_lists
 from sft_core.report.rows import read_rejects, rows_from
 from sft_core.store import versions
 from sft_core.store.diff import diff
@@ -70,7 +71,7 @@ def test_damage_to_a_dataset_is_never_read_and_a_build_repairs_it(build, tmp_pat
         batches,
         lambda: read_manifest(store, "good").model_dump(exclude={"inputs"}),
         lambda: list(read_rejects(store, read_manifest(store))),
-        lambda: [row.tokens.tolist() for row in rows_from(store, read_manifest(store), "a.jsonl:3")],
+        lambda: [as_lists(row.tokens) for row in rows_from(store, read_manifest(store), "a.jsonl:3")],
         lambda: diff(store, read_manifest(store, old), read_manifest(store)),
     ]
     expected = [read() for read in readers]
