@@ -4,10 +4,10 @@ import json
 import sys
 
 import torch
+from sft_core.train.passes import real_tokens
 
 from sft_core import Training, open_dataset
 from sft_core.train.launch import train
-from sft_core.train.passes import real_tokens
 from tests.support import curve
 
 if __name__ == "__main__":

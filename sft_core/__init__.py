@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sft_core.pipeline.prepare import prepare
     from sft_core.pipeline.publish import Summary
     from sft_core.stages.encode.templates.builtin import get_template, register_template
-    from sft_core.train.trainers import with_loader
+    from sft_core.train.with_loader import with_loader
 
 __all__ = [
     "Collator",
@@ -48,7 +48,7 @@ _HOMES = {
     "open_dataset": "loader.dataset",
     "prepare": "pipeline.prepare",
     "register_template": "stages.encode.templates.builtin",
-    "with_loader": "train.trainers",
+    "with_loader": "train.with_loader",
 }
 
 

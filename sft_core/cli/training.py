@@ -100,7 +100,7 @@ def evaluate(
     from sft_core.cli.bars import showing_progress
     from sft_core.report import terminal, training
     from sft_core.train.evaluation import Evaluator
-    from sft_core.train.model import PretrainedModel
+    from sft_core.train.model.load import PretrainedModel
 
     transformers.logging.disable_progress_bar()
     with showing_progress(terminal.make_console(stderr=True), "eval"), in_use(dataset):

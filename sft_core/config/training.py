@@ -17,6 +17,7 @@ Attention = Literal["auto", "eager", "sdpa", "flash_attention_2", "flash_attenti
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
 _BoolOrAuto = Annotated[bool | Literal["auto"], expecting("true, false or auto")]
 _CountOrAuto = Annotated[PositiveInt | Literal["auto"], expecting("a whole number from 1 up, or auto")]
+_ROWS_PER_PROCESS = 8
 
 
 def _split_names(value: object) -> object:
@@ -108,6 +109,9 @@ class Training(Settings):
     """Processes on this machine, one a GPU."""
     report_to: Annotated[list[Tracker], BeforeValidator(_split_names), Option("Checkpoints and tracking")] = []
     """The trackers that get the metrics too."""
+
+    def rows_per_step(self, processes: int) -> int:
+        return self.global_batch_size or (self.batch_size or _ROWS_PER_PROCESS) * processes
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:

@@ -27,6 +27,8 @@ class Estimate(BaseModel):
     memory_bytes: int
     """The peak of each process, on the device."""
     memory_parts: dict[str, int]
+    chosen: dict[str, int | str | bool]
+    """What the settings that may be `auto` come to."""
     notes: list[str]
 
 

@@ -1,4 +1,7 @@
-"""Fine-tuning. `launch`, `out_folder`, `record`, `stopping`, `torchrun` and `trainers` import without torch."""
+"""Fine-tuning. `launch.py` starts a run, `job.py` plans it, and `trainer.py` has its steps.
+
+`launch`, `out_folder`, `record`, `root_cause`, `stopping`, `torchrun` and `with_loader` import without torch.
+"""
 
 import logging
 

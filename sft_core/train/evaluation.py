@@ -1,28 +1,35 @@
 """Scores a model on the validation split: its loss, and its greedy answers against the references."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import sacrebleu
 import torch
-from accelerate.utils import set_seed
 from transformers import GenerationConfig
 
 from sft_core import progress
 from sft_core.config.training import Precision
 from sft_core.data.results import Evaluation, Generation, Scores
-from sft_core.data.rows import IGNORED
 from sft_core.errors import SftError
 from sft_core.loader.collate import Collator
 from sft_core.loader.dataset import Dataset
 from sft_core.loader.loader import Loader
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
-from sft_core.train import passes, probes, vocabulary
-from sft_core.train.loss import Scorer
-from sft_core.train.model import PretrainedModel, uses_bf16
-from sft_core.train.plan import validation_loaders
-from sft_core.train.ranks import find_device
+from sft_core.train.distributed import Ranks
+from sft_core.train.model.build import build_model
+from sft_core.train.model.load import PretrainedModel
+from sft_core.train.model.loss_module import FastPaths
+from sft_core.train.model.positions import check_positions, max_positions
+from sft_core.train.model.precision import compute_dtype
+from sft_core.train.model.spec import ModelSpec
+from sft_core.train.model.vocabulary import compare_tokens, size_to_grow_to
+from sft_core.train.objectives.sft import SFT
+from sft_core.train.validation import summed_loss, validation_loaders
+
+_PASS_TOKENS = 8192
 
 
 class _Question(NamedTuple):
@@ -42,17 +49,21 @@ class Evaluator:
     ) -> None:
         store = Store(url)
         self._manifest = manifest = read_manifest(store, version)
-        self._loaders = validation_loaders(store, manifest, batch_size=batch_size, rank=0, world_size=1)
+        self._ranks = ranks = Ranks()
+        self._loaders = validation_loaders(store, manifest, ranks)
         if not self._loaders:
             raise SftError(f"{store.root} has no validation rows. Run `sft prepare` with a higher --val-fraction.")
         self._tokenizer = Dataset(store, manifest).tokenizer()
-        vocabulary.new_tokens(base, manifest, self._tokenizer)
-        vocabulary.check_positions(base, manifest)
-        self._name, self._device, self._batch_size = base.name, find_device(), batch_size
-        model = base.load(torch.bfloat16 if uses_bf16(precision, self._device) else torch.float32)
-        set_seed(0)
-        vocabulary.make_room(model, self._tokenizer)
-        self._scorer = Scorer(model.to(self._device).eval(), model.dtype == torch.bfloat16)
+        dtype = compute_dtype(precision, ranks.device)
+        vocabulary = compare_tokens(base, base.skeleton(dtype), manifest, self._tokenizer)
+        check_positions(base.name, base.config, manifest.longest_row)
+        self._name, self._batch_size = base.name, batch_size
+        spec = ModelSpec(
+            master_weights="bf16" if dtype == torch.bfloat16 else "fp32",
+            vocab_size=size_to_grow_to(vocabulary, store, manifest, ranks),
+        )
+        self._module = build_model(base, spec, ranks, dtype).module.eval()
+        model = self._module.model
         own = model.generation_config.eos_token_id
         self._stops = sorted({*manifest.tokenizer.stop_ids, *(own if isinstance(own, list) else [own])} - {None})
         # A new config, so that none of the model's settings, such as a repetition penalty, bends the greedy choice.
@@ -61,10 +72,12 @@ class Evaluator:
     @torch.no_grad()
     def __call__(self, most_generations: int) -> Evaluation:
         scores, generations = {}, []
+        counts = {source: self._manifest.sources[source].splits["val"].rows for source in self._loaders}
+        progress.report(progress.Event("eval", message=f"Scoring {sum(counts.values()):,} rows."))
+        losses = {source: self._loss(loader) for source, loader in self._loaders.items()}
+        self._module.use(FastPaths())  # Generating needs the model's own attention, which has a cache.
         for source, loader in self._loaders.items():
-            rows = self._manifest.sources[source].splits["val"].rows
-            progress.report(progress.Event("eval", message=f"Scoring {rows:,} rows of {source}."))
-            loss = self._loss(loader)
+            rows, loss = counts[source], losses[source]
             questions = sorted(_questions(loader, rows, most_generations), key=lambda question: question.room)
             found = [
                 generation
@@ -77,20 +90,14 @@ class Evaluator:
         return Evaluation(dataset_version=version, model=self._name, sources=scores, generations=generations)
 
     def _loss(self, loader: Loader) -> float:
-        total, count = 0.0, 0
-        for batch in loader:
-            for piece in passes.cut(batch, size=1, tokens=None):
-                piece = {name: values.to(self._device) for name, values in piece.items()}
-                if not count:
-                    sample = piece["input_ids"][0, : probes.SAMPLE_TOKENS]
-                    self._scorer.is_lean = probes.lean_loss_is_exact(self._scorer, sample)
-                losses = self._scorer(piece).tokens
-                total, count = total + float(losses.double().sum()), count + len(losses)
+        layout = self._module.layout(pad_id=self._manifest.tokenizer.pad_id)
+        layout = dataclasses.replace(layout, tokens=min(layout.tokens, _PASS_TOKENS))
+        total, count = summed_loss(self._module, SFT, loader, layout, self._ranks)
         return total / count
 
     def _generate(self, source: str, questions: list[_Question]) -> Iterator[Generation]:
-        model, decode = self._scorer.model, self._tokenizer.decode
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        model, decode = self._module.model, self._tokenizer.decode
+        limit = max_positions(model.config)
         width, room = max(len(q.prompt) for q in questions), max(q.room for q in questions)
         if limit and width + room > limit and len(questions) > 1:  # Padding must not use up another row's positions.
             for question in questions:
@@ -98,9 +105,10 @@ class Evaluator:
             return
         collate = Collator(self._manifest.tokenizer.pad_id, padding_side="left")
         batch = collate([{"input_ids": question.prompt, "labels": question.prompt} for question in questions])
-        inputs = {name: batch[name].to(self._device) for name in ("input_ids", "attention_mask")}
+        inputs = {name: batch[name].to(self._ranks.device) for name in ("input_ids", "attention_mask")}
         room = min(room, limit - width) if limit and limit > width else room
-        outputs = model.generate(**inputs, max_new_tokens=room, do_sample=False, use_cache=True)[:, width:]
+        with self._module.computing():
+            outputs = model.generate(**inputs, max_new_tokens=room, do_sample=False, use_cache=True)[:, width:]
         for question, ids in zip(questions, outputs.tolist(), strict=True):
             ids = ids[: question.room]
             end = next((place for place, number in enumerate(ids) if number in self._stops), None)
@@ -119,11 +127,12 @@ def _questions(loader: Loader, rows: int, most: int) -> Iterator[_Question]:
     """The last answer of rows that are spread evenly over a source, with all that comes before it."""
     count = min(most, rows)
     wanted, number = {index * rows // count for index in range(count)}, 0
-    for step, batch in enumerate(loader):
-        for place, (ids, labels) in enumerate(zip(batch["input_ids"], batch["labels"], strict=True)):
+    for step, (examples, _) in enumerate(loader):
+        for place in range(len(examples)):
             if number in wanted:
-                end = int((labels != IGNORED).nonzero()[-1]) + 1
-                untrained = (labels[:end] == IGNORED).nonzero().flatten().tolist()
+                row = examples.take([place])
+                ids, end = row["input_ids"], int(np.flatnonzero(row.is_target)[-1]) + 1
+                untrained = np.flatnonzero(~row.is_target[:end]).tolist()
                 if untrained and untrained[-1] > 0:  # Plain text has at most its first token untrained.
                     start = untrained[-1] + 1
                     yield _Question(loader.origins(0, step)[place][0], ids[:start].tolist(), ids[start:end].tolist())

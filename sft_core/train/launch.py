@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 
 from sft_core import errors
@@ -20,37 +19,25 @@ def train(url: str, version: str | None, settings: Training) -> TrainResult:
     check_installed()
     if (settings.nproc > 1 or settings.sharding == "fsdp") and "LOCAL_RANK" not in os.environ:
         return under_torchrun(url, version, settings)
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Passes of varying size would otherwise fragment a GPU's memory.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     import transformers
 
-    from sft_core.train.loop import Run
-    from sft_core.train.plan import Plan
-    from sft_core.train.ranks import joining_ranks
+    from sft_core.train.distributed import joining_ranks
+    from sft_core.train.job import plan_job
+    from sft_core.train.memory import is_out_of_memory
+    from sft_core.train.run import run_job
 
     transformers.logging.disable_progress_bar()
-    try:
-        with joining_ranks() as ranks:
-            plan = Plan(url, version, settings, ranks)
-            with reading(plan.data, plan.manifest.version) if ranks.is_first else contextlib.nullcontext():
-                return Run(plan)()
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
-            raise errors.SftError(f"Training ran out of memory. {_ways_to_save_memory(settings)}") from None
-        raise
-
-
-def _ways_to_save_memory(settings: Training) -> str:
-    ways = {
-        "--gradient-checkpointing": not settings.gradient_checkpointing,
-        "a lower --batch-size with the same --global-batch-size": settings.batch_size != 1,
-        "--sharding fsdp on several GPUs": settings.sharding == "none" and not settings.load_in_4bit,
-        "a higher --nproc": settings.sharding == "fsdp",
-        "--lora-rank": not settings.lora_rank,
-        "--load-in-4bit": settings.lora_rank and not settings.load_in_4bit and settings.sharding == "none",
-    }
-    named = ", ".join(way for way, helps in ways.items() if helps)
-    return (
-        f"Try {named + ', or ' if named else ''}a dataset with a lower --max-length. --dry-run shows what each needs."
-    )
+    with joining_ranks() as ranks:
+        job = plan_job(url, version, settings, ranks)
+        try:
+            with reading(job.data.store, job.data.manifest.version) if ranks.is_first else contextlib.nullcontext():
+                return run_job(job)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise errors.SftError(f"Training ran out of memory. {job.memory.advice()}") from None
+            raise
 
 
 if __name__ == "__main__":

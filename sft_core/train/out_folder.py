@@ -50,6 +50,10 @@ def check_out(settings: Training, also: Iterable[str] = ()) -> None:
     claim(out, wanted, _REMEDY)
 
 
+def checkpoint_folder(step: int) -> str:
+    return f"checkpoints/step-{step:08d}"
+
+
 def checkpoint_steps(out: Store) -> list[int]:
     """The steps of the whole checkpoints, in order."""
     matches = (re.fullmatch(CHECKPOINT_FOLDER + r"checkpoint\.json", name) for name in out.list("checkpoints"))

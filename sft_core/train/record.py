@@ -17,9 +17,16 @@ def write_record(result: TrainResult, settings: Training) -> None:
 
 
 def finished_run(settings: Training, version: str) -> TrainResult | None:
-    """The result of this very run, if it has been done."""
+    """The result of this very run, if it has been done, at whatever speed."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         record = orjson.loads(Store(settings.out).read_if_present(RECORD) or b"")
-        if record["dataset_version"] == version and Training(**record["settings"]) == settings:
+        if record["dataset_version"] == version and _what_is_trained(Training(**record["settings"])) == (
+            _what_is_trained(settings)
+        ):
             return TrainResult(**record | {"resumed_from": record["steps"]})
     return None
+
+
+def _what_is_trained(settings: Training) -> dict[str, object]:
+    speed = {"batch_size", "microbatch_tokens", "gradient_checkpointing", "compile"}
+    return settings.model_dump(exclude=speed) | {"global_batch_size": settings.rows_per_step(settings.nproc)}

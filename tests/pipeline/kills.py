@@ -28,7 +28,7 @@ from tests.support import BYTES, chats, write_jsonl
 
 # Each victim is forked from a process that has done the imports, so that it starts at once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.pipeline.kills", "sft_core.train.loop", "s3fs"])
+PROCESSES.set_forkserver_preload(["tests.pipeline.kills", "sft_core.train.run", "s3fs"])
 
 
 def _build(out, raw):
@@ -177,7 +177,8 @@ def pause_builds(killer, bucket, folder, count):
 
 def kill_training(killer, bucket, folder, count):
     """Yields the step from which each run resumed."""
-    from sft_core.train.checkpoints import find_latest
+    from sft_core.train.checkpoint.formats import find_latest
+
     from tests.train.families import save_family
 
     _build(f"{bucket}/data", write_jsonl(folder / "chats.jsonl", chats(40)))

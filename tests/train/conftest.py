@@ -1,10 +1,16 @@
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sft_core import Training
+from sft_core.train.distributed import Ranks
+from sft_core.train.job import plan_job
 from sft_core.train.launch import train
-from tests.support import BYTES, chats
+from sft_core.train.run import set_up
+from tests.support import BYTES, chats, messages_of
 from tests.train.families import save_family
 
 
@@ -38,3 +44,26 @@ def settings(family, tmp_path):
 @pytest.fixture
 def tune(small, settings):
     return lambda name="out", url=small.url, **values: train(url, None, settings(name, **values))
+
+
+@pytest.fixture
+def ready(small, settings):
+    """A run that is about to take its first step, with its first batch, and what it has said."""
+
+    def make(url=small.url, **values):
+        with messages_of() as messages:
+            job = plan_job(url, None, settings(**values), Ranks())
+            model, trainer = set_up(job)
+        batch = trainer.lay_out(job.data.train.dataset[0, 0])
+        return SimpleNamespace(job=job, model=model, trainer=trainer, batch=batch, notes=" ".join(messages))
+
+    return make
+
+
+@pytest.fixture
+def compiler():
+    """A CPU takes half a minute to build a model's kernels. So they are only traced, but with SFT_TEST_INDUCTOR."""
+    builds_kernels = torch.cuda.is_available() or os.environ.get("SFT_TEST_INDUCTOR")
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=None if builds_kernels else "aot_eager"):
+        yield

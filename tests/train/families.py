@@ -80,8 +80,12 @@ FAMILIES = {
 
 
 def save_family(name, folder, **options):
+    return save_model(lambda: FAMILIES[name](**options), folder)
+
+
+def save_model(make, folder):
     torch.manual_seed(0)
-    model = FAMILIES[name](**options)
+    model = make()
     model.save_pretrained(folder)
     for path in BYTES.glob("tokenizer*"):
         shutil.copy(path, folder)
@@ -95,3 +99,11 @@ def load_as_saved(folder, **options):
     model, found = getattr(tf, name).from_pretrained(folder, output_loading_info=True, **options)
     assert not any(found.values()), found
     return model
+
+
+def loss_of(model, rows):
+    """The model's own, for each row alone."""
+    pairs = [(torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])) for row in rows]
+    counts = [int((labels[0, 1:] >= 0).sum()) for _, labels in pairs]
+    losses = [model(ids, labels=labels).loss.item() for ids, labels in pairs]
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from sft_core import Training
-from sft_core.train import saving
-from sft_core.train.loop import Run
-from sft_core.train.plan import Plan
-from sft_core.train.ranks import joining_ranks
+from sft_core.train import run
+from sft_core.train.distributed import joining_ranks, local_tensor
+from sft_core.train.job import plan_job
+from sft_core.train.model import export
+from sft_core.train.trainer import Trainer
 from tests.servers import free_port, running
 from tests.support import ROOT
 
@@ -29,24 +29,24 @@ def run_on_ranks(urls, runs, folder):
     return json.loads(path.with_suffix(".sizes").read_text())
 
 
-class MeasuredRun(Run):
-    def _save(self):
+class MeasuredTrainer(Trainer):
+    def step(self, batch):
+        figures = super().step(batch)
         state = [tensor for values in self.optimizer.state.values() for tensor in values.values()]
-        tensors = [*self.network.tunable.model.parameters(), *state]
-        self.size = sum((t.to_local() if isinstance(t, DTensor) else t).nbytes for t in tensors)
-        super()._save()
+        tensors = filter(torch.is_tensor, [*self._module.parameters(), *state])
+        MeasuredTrainer.size = sum(local_tensor(tensor).nbytes for tensor in tensors)
+        return figures
 
 
 def main(path):
     urls, runs = json.loads(path.read_text())
-    saving.FILE_BYTES["fsdp"] = 60_000
+    export.FILE_BYTES["fsdp"], run.Trainer = 60_000, MeasuredTrainer
     sizes = []
     with joining_ranks() as ranks:
         for url, settings in zip(urls, runs, strict=True):
             print(settings, flush=True)
-            run = MeasuredRun(Plan(url, None, Training(**settings), ranks))
-            run()
-            sizes.append(ranks.gather(run.size))
+            run.run_job(plan_job(url, None, Training(**settings), ranks))
+            sizes.append(ranks.gather(MeasuredTrainer.size))
         if ranks.is_first:
             path.with_suffix(".sizes").write_text(json.dumps(sizes))
 

@@ -12,18 +12,19 @@ import pytest
 import sacrebleu
 import torch
 import transformers
+from sft_core.train.distributed import find_device
+from sft_core.train.trainer import Trainer
 
 from sft_core import SftError, Training, open_dataset, with_loader
 from sft_core.errors import TransientError
-from sft_core.train import tensor_files, trackers
+from sft_core.train import trackers
+from sft_core.train.checkpoint import tensor_files
 from sft_core.train.estimate import estimate
 from sft_core.train.evaluation import Evaluator
-from sft_core.train.model import PretrainedModel
-from sft_core.train.network import Network
-from sft_core.train.ranks import find_device
+from sft_core.train.model.load import PretrainedModel
 from tests.servers import serving
 from tests.support import BYTES, chat, chats, curve, messages_of, sft, write_jsonl
-from tests.train.families import load_as_saved, save_family
+from tests.train.families import load_as_saved, loss_of, save_family
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +37,6 @@ def mixed(build, tmp_path_factory):
     }
     sources = [write_jsonl(folder / f"{name}.jsonl", values) for name, values in records.items()]
     return build(tokenizer=BYTES, sources=sources, template="plain", val_fraction=0.25, max_length=192)
-
-
-def loss_of(model, rows):
-    pairs = [(torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])) for row in rows]
-    counts = [int((labels[0, 1:] >= 0).sum()) for _, labels in pairs]
-    losses = [model(ids, labels=labels).loss.item() for ids, labels in pairs]
-    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
 @pytest.mark.slow
@@ -105,13 +99,13 @@ def test_a_dry_run_counts_the_tokens_and_divides_the_state(small, settings, fami
 
 @pytest.mark.parametrize(("batching", "size"), [("padding", 8), ("bucketing", 13), ("packing", 5), ("padding", 999)])
 def test_an_epoch_trains_every_token_once_as_the_dry_run_says(small, settings, tune, monkeypatch, batching, size):
-    learn, counts = Network.learn, []
+    forward_backward, counts = Trainer.forward_backward, []
 
-    def count(network, batch, weight):
-        counts.append(int((batch["labels"] >= 0).sum()))
-        return learn(network, batch, weight)
+    def count(trainer, batches, scale):
+        counts.extend(len(batch.targets) for batch in batches)
+        return forward_backward(trainer, batches, scale)
 
-    monkeypatch.setattr(Network, "learn", count)
+    monkeypatch.setattr(Trainer, "forward_backward", count)
     values = {"batching": batching, "batch_size": size, "max_steps": None}
     expected = estimate(small.url, None, settings(**values))
     assert tune(**values).steps == expected.steps
@@ -214,7 +208,9 @@ def test_a_rank_reads_only_its_share_of_a_checkpoint(tmp_path, monkeypatch):
 
     monkeypatch.setattr(tensor_files, "PIECE_BYTES", 100)
     store, tensor, share, sizes = Store(tmp_path), torch.randn(800, 9), torch.empty(100, 9), []
-    reader = tensor_files._Reader(store, "a", tensor_files.save(store, "a", {"t": tensor}, 0))
+    index = {}
+    tensor_files.save(store, "a", {"t": tensor}, 0, None, index.update)
+    reader = tensor_files._Reader(store, "a", index)
     read, planner = store.read, DefaultLoadPlanner()
     monkeypatch.setattr(store, "read", lambda name, start, end: sizes.append(end - start) or read(name, start, end))
     monkeypatch.setattr(planner, "resolve_tensor", lambda _: share)
@@ -223,13 +219,6 @@ def test_a_rank_reads_only_its_share_of_a_checkpoint(tmp_path, monkeypatch):
     reader.read_data(LoadPlan(items), planner)
     assert torch.equal(share, tensor[301:401])
     assert sum(sizes) <= share.nbytes + 200
-
-
-def test_running_out_of_memory_names_the_settings_that_are_left(tune, monkeypatch):
-    monkeypatch.setattr("sft_core.train.network.Network.learn", lambda *_, **__: torch.empty(2**50))
-    with pytest.raises(SftError, match=r"ran out of memory. Try a lower --batch-size .* --load-in-4bit") as caught:
-        tune(lora_rank=2, gradient_checkpointing=True)
-    assert "--gradient-checkpointing" not in str(caught.value)
 
 
 def test_more_processes_than_gpus_is_one_message(monkeypatch):

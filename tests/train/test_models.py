@@ -11,11 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core import SftError, open_dataset
-from sft_core.train import loss
-from sft_core.train.network import Network
-from sft_core.train.passes import trained_tokens
-from sft_core.train.plan import Plan
-from sft_core.train.ranks import Ranks, find_device
+from sft_core.train.objectives import head
 from tests.support import BYTES, chat, curve, messages_of
 from tests.train.families import FAMILIES, load_as_saved, save_family
 
@@ -23,26 +19,25 @@ pytestmark = pytest.mark.gpu
 RECURRENT = ("falcon_h1", "qwen3_5", "bamba")
 
 
-def network_of(url, settings):
-    plan = Plan(url, None, settings, Ranks(0, 1, find_device()))
-    network = Network(plan)
-    return plan, network, " ".join(network.choose_shortcuts())
-
-
 @pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_loss_and_gradients_are_the_models_own(name, family, small, settings, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_TOKENS", 37)
-    plan, network, notes = network_of(small.url, settings(model=family(name), batch_size=8))
-    assert ("loss of its own" in notes, "keep rows apart" in notes) == (name == "bamba", name in RECURRENT)
-    batch, device = next(iter(plan.train)), plan.ranks.device
+def test_the_loss_and_gradients_are_the_models_own(name, compiled, family, small, ready, monkeypatch, compiler):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 37 * 257))
+    run = ready(model=family(name), batch_size=8, compile=compiled, gradient_checkpointing=False)
+    paths, device = run.model.module.paths, run.job.ranks.device
+    assert (paths.use_chunked_loss, paths.supports_packing) == (name != "bamba", name not in RECURRENT), run.notes
+    assert paths.varlen_attention == (device.type == "cpu" and name not in (*RECURRENT, "gemma2", "gpt_oss"))
+    assert (paths.compiled, paths.grouped_experts) == (compiled, name in ("gpt_oss", "qwen3_moe")), run.notes
+    batch = next(iter(open_dataset(small.url).loader("train", 8)))
     original = load_as_saved(family(name)).to(device).train()
     expected = original(**{key: values.to(device) for key, values in batch.items()}).loss
     expected.backward()
-    count = trained_tokens(batch)
-    assert network.learn(batch, 1 / count) / count == pytest.approx(expected.item(), rel=1e-5)
+    count = int((batch["labels"][:, 1:] >= 0).sum())
+    loss = run.trainer.forward_backward(run.batch.microbatches, 1 / count) / count
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     gradients = {key: tensor.grad for key, tensor in original.named_parameters() if tensor.grad is not None}
-    torch.testing.assert_close({key: p.grad for key, p in network.trained.items()}, gradients, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close({key: p.grad for key, p in run.trainer.trained.items()}, gradients, atol=2e-5, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -80,12 +75,11 @@ def test_rows_are_kept_apart_under_each_attention(attention, batching, family, s
     assert tune(**values).val_loss_before == pytest.approx(expected, rel=0.01 if is_flash else 1e-5)
 
 
-def test_a_padded_batch_costs_only_its_real_tokens(small, settings):
-    plan, network, _ = network_of(small.url, settings(batch_size=16))
-    batch, seen = next(iter(plan.train)), []
-    network.tunable.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
-    network.learn(batch, 1)
-    assert sum(seen) == batch["attention_mask"].sum() < 0.7 * batch["attention_mask"].numel()
+def test_a_padded_batch_costs_only_its_real_tokens(small, tune):
+    mask = next(iter(open_dataset(small.url).loader("train", 16)))["attention_mask"]
+    out = tune(batch_size=16, max_steps=1).out
+    assert curve(out, "computed_tokens") == curve(out, "tokens") == [mask.sum()] < [0.7 * mask.numel()]
+    assert 0 < curve(out, "mfu")[0] < 1
 
 
 @pytest.mark.slow

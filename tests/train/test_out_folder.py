@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from sft_core import SftError, open_dataset, progress, with_loader
 from sft_core.cli import app
 from sft_core.store.storage import Store
-from sft_core.train import saving
+from sft_core.train.model import export
 from sft_core.train.out_folder import check_out
 from tests.support import BYTES, chats
 from tests.train.families import load_as_saved
@@ -96,8 +96,7 @@ def test_another_model_on_s3_is_kept(settings, bucket):
 
 
 def test_a_file_that_only_this_model_brings_is_kept_too(tune, tmp_path, monkeypatch):
-    write = saving.write_settings_files
-    monkeypatch.setattr(saving, "write_settings_files", lambda *a: (write(*a), (a[2] / "own.py").write_text("ours")))
+    monkeypatch.setattr(export, "save_tokenizer", lambda _, folder: (folder / "own.py").write_text("ours"))
     Store(tmp_path).write("out/own.py", b"theirs")
     with pytest.raises(SftError, match=r"own\.py is there already"):
         tune()
@@ -135,7 +134,7 @@ def model_in(store):
 
 def assert_replaced_only_when_whole(tune, out, monkeypatch, limits):
     store, upload = Store(out), Store.upload
-    monkeypatch.setitem(saving.FILE_BYTES, "none", limits[0])
+    monkeypatch.setitem(export.FILE_BYTES, "none", limits[0])
     tune(out=out, max_steps=1)
     old = model_in(store)
 
@@ -144,7 +143,7 @@ def assert_replaced_only_when_whole(tune, out, monkeypatch, limits):
             raise SftError("The disk is full.")
         upload(store, name, file)
 
-    monkeypatch.setitem(saving.FILE_BYTES, "none", limits[1])
+    monkeypatch.setitem(export.FILE_BYTES, "none", limits[1])
     with monkeypatch.context() as patch:
         patch.setattr(Store, "upload", fail_last)
         with pytest.raises(SftError, match="full"):
@@ -171,7 +170,7 @@ def test_new_weights_on_s3_are_whole_before_the_old_ones_go(tune, bucket, monkey
 
 
 def test_old_and_new_files_never_load_as_one_model(tune, monkeypatch):
-    monkeypatch.setitem(saving.FILE_BYTES, "none", SEVERAL)
+    monkeypatch.setitem(export.FILE_BYTES, "none", SEVERAL)
     out, move = tune(max_steps=1).out, Store.move
 
     def die_at_the_second_file(store, name, to):

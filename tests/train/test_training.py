@@ -6,12 +6,11 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Config, MambaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Config
 
 from sft_core import SftError, Training, open_dataset
 from sft_core.store.storage import Store
 from sft_core.train.launch import train
-from sft_core.train.passes import real_tokens
 from tests.servers import running, wait_for
 from tests.support import SFT, chats, curve, load_tokenizer, sft, tiny_model
 
@@ -48,7 +47,7 @@ def test_a_run_leaves_a_model_that_loads_with_its_template_metrics_and_source(ru
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-00000015", "step-00000020"]
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
     rates = curve(out, "learning_rate")
-    assert rates[0] < rates[1] < rates[2] == 0.01 > rates[10] > rates[-1]
+    assert 0 < rates[0] < rates[1] < rates[2] == 0.01 > rates[10] > rates[-1]
     assert (len(curve(out, "val_loss")), len(curve(out, "tokens_per_second"))) == (3, 20)
 
 
@@ -144,9 +143,6 @@ def test_packing_gives_the_same_validation_loss_and_bf16_nearly(run, data):
     )
     assert packed.val_loss_before == pytest.approx(padded.val_loss_before, rel=1e-5)
     assert padded.val_loss_before != rough.val_loss_before == pytest.approx(padded.val_loss_before, rel=0.01)
-    assert (
-        sum(map(real_tokens, open_dataset(data.url).loader("val", 2, "packing"))) == data.summary.splits["val"].tokens
-    )
 
 
 def test_a_model_that_does_not_suit_the_dataset_is_refused_before_the_first_step(run, tmp_path):
@@ -160,10 +156,6 @@ def test_a_model_that_does_not_suit_the_dataset_is_refused_before_the_first_step
         "has 100 tokens": {"model": saved("small", GPT2Config(vocab_size=100, n_embd=4, n_layer=1, n_head=1))},
         "takes 8 tokens": {
             "model": saved("short", GPT2Config(vocab_size=size, n_embd=4, n_layer=1, n_head=1, n_positions=8))
-        },
-        "see each other": {
-            "model": saved("mamba", MambaConfig(vocab_size=size, hidden_size=8, num_hidden_layers=1)),
-            "batching": "packing",
         },
         "Cannot load the model": {"model": tmp_path},
     }

@@ -7,7 +7,7 @@ runs code when it is loaded. Here a file is raw tensors end to end, and the inde
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -40,19 +40,19 @@ class StoredTensor(BaseModel):
     shape: list[int]
     chunks: list[Chunk]
 
-    def empty(self) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=getattr(torch, self.dtype))
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="meta")
 
 
 Index = dict[str, StoredTensor]
 
 
-def save(store: Store, folder: str, tensors: dict[str, torch.Tensor], rank: int) -> Index:
-    """All ranks call this, and each writes its share. Only the first gets the index."""
-    writer = _Writer(store, folder, rank)
+def save(
+    store: Store, folder: str, tensors: dict[str, torch.Tensor], rank: int, group: Any, commit: Callable[[Index], None]
+) -> None:
+    """All ranks call this, and each writes what it holds. Once all have, the first commits the index."""
     with _plain_errors():
-        dcp.save(tensors, storage_writer=writer)
-    return writer.index
+        dcp.save(tensors, storage_writer=_Writer(store, folder, rank, commit), process_group=group, no_dist=not group)
 
 
 def load(store: Store, folder: str, index: Index, tensors: dict[str, torch.Tensor]) -> None:
@@ -63,12 +63,11 @@ def load(store: Store, folder: str, index: Index, tensors: dict[str, torch.Tenso
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield
-        except dcp.CheckpointException as error:
-            raise next(iter(error.failures.values()))[0] from None
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `catch_warnings` is not safe in a thread.
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
 
 
 def _done(value: Any) -> Future[Any]:
@@ -98,9 +97,8 @@ class _WithoutPlanning:
 
 
 class _Writer(_WithoutPlanning, dcp.StorageWriter):
-    def __init__(self, store: Store, folder: str, rank: int) -> None:
-        self._store, self._folder, self._rank = store, folder, rank
-        self.index: Index = {}
+    def __init__(self, store: Store, folder: str, rank: int, commit: Callable[[Index], None]) -> None:
+        self._store, self._folder, self._rank, self._commit = store, folder, rank, commit
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         results, pending, size, files = [], [], 0, 0
@@ -124,12 +122,14 @@ class _Writer(_WithoutPlanning, dcp.StorageWriter):
         return _done(results)
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        index: Index = {}
         for name, tensor in metadata.state_dict_metadata.items():
             assert isinstance(tensor, TensorStorageMetadata)
             dtype = str(tensor.properties.dtype).removeprefix("torch.")
-            self.index[name] = StoredTensor(dtype=dtype, shape=list(tensor.size), chunks=[])
+            index[name] = StoredTensor(dtype=dtype, shape=list(tensor.size), chunks=[])
         for result in (result for of_rank in results for result in of_rank if result.size_in_bytes):
-            self.index[result.index.fqn].chunks.append(result.storage_data)
+            index[result.index.fqn].chunks.append(result.storage_data)
+        self._commit(index)
 
 
 class _Reader(_WithoutPlanning, dcp.StorageReader):

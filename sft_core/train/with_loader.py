@@ -18,7 +18,6 @@ _ORDER_FILE = "loader-order.json"
 def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
     """A subclass of `trainer` that trains on `dataset`. The options are those of `Dataset.loader`."""
     from sft_core.loader.loader import differences, drop_last_step
-    from sft_core.train.probes import packed_rows_leak
 
     class WithLoader(trainer):  # type: ignore[misc]
         _drops_last_step, _needs_probe = False, options.get("batching") == "packing"
@@ -46,7 +45,7 @@ def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
         def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **named: Any) -> Any:
             if self._needs_probe:
                 size = options.get("batch_size", self.args.per_device_train_batch_size)
-                if packed_rows_leak(model, size, self.args.device, is_rounded=self.args.bf16 or self.args.fp16):
+                if _packed_rows_leak(model, size, self.args.device, is_rounded=self.args.bf16 or self.args.fp16):
                     raise SftError('This model lets packed rows see each other. Use batching="bucketing".')
                 self._needs_probe = False
             # DataParallel cannot split the tensor that a packed batch has for this.
@@ -70,6 +69,24 @@ def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
                 return super().train(resume_from_checkpoint, *arguments, **named)
 
     return WithLoader
+
+
+def _packed_rows_leak(model: Any, batch_size: int, device: Any, is_rounded: bool) -> bool:
+    """Whether a row's logits change with the row before it. It takes no gradient, so any wrapper may hold the model.
+
+    Flash attention finds the rows only in a batch of one sequence, so the size of the batch matters.
+    """
+    import torch
+
+    row = torch.arange(4, device=device).repeat(min(batch_size, 2), 1)
+    was_training, inputs = model.training, {"position_ids": row.repeat(1, 2), "use_cache": False}
+    model.eval()
+    with torch.no_grad():
+        first, second = (model(input_ids=torch.cat([row + shift, row + 40], 1), **inputs).logits for shift in (50, 60))
+    model.train(was_training)
+    before, after = (first - second).float().abs().chunk(2, dim=1)
+    is_rounded = is_rounded or next(model.parameters()).dtype != torch.float32
+    return bool(after.mean() > before.mean() * (0.05 if is_rounded else 1e-4))
 
 
 def _had_shorter_epochs(checkpoint: Any, settings: Any, batches: int) -> bool:

@@ -1,31 +1,41 @@
 """Loads a pretrained model, as the class that it was saved as, and finds its parts."""
 
 import copy
+import dataclasses
+import hashlib
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
+import xxhash
 from accelerate import init_empty_weights
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, extract_commit_hash
 
-from sft_core.config.training import Attention, Precision
+from sft_core.config.training import Attention
+from sft_core.data.hashing import key_of
 from sft_core.errors import SftError, TransientError, first_line
 from sft_core.store import remote
 from sft_core.store.failures import is_hub_outage
+from sft_core.train.model.overrides import overridden
 
 T = TypeVar("T")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
 class PretrainedModel:
+    """A model's name, and how to load it."""
+
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
     attention: Attention = "auto"
+    config_overrides: Mapping[str, Any] = field(default_factory=dict)
     as_causal_lm: bool = False
     """Use `AutoModelForCausalLM`, which may leave out a tower."""
 
@@ -36,7 +46,8 @@ class PretrainedModel:
     @cached_property
     def config(self) -> Any:
         options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        return self._fetch(lambda: transformers.AutoConfig.from_pretrained(self.path, **options))
+        config = self._fetch(lambda: transformers.AutoConfig.from_pretrained(self.path, **options))
+        return overridden(config, self.config_overrides) if self.config_overrides else config
 
     @property
     def quantization(self) -> str | None:
@@ -44,17 +55,44 @@ class PretrainedModel:
         settings = getattr(self.config, "quantization_config", None)
         return settings.get("quant_method", "bitsandbytes") if settings else None
 
+    def commit(self) -> str | None:
+        """The commit that the revision names now. A folder has none."""
+        return None if os.path.isdir(self.path) else extract_commit_hash(self.find_file("config.json"), None)
+
+    def at(self, commit: str | None) -> "PretrainedModel":
+        return dataclasses.replace(self, revision=commit) if commit else self
+
+    def fingerprint(self) -> str | None:
+        """A hash of a folder's weights. On the Hub, a commit stands for them."""
+        if not os.path.isdir(self.path):
+            return None
+        digests = []
+        for path in sorted(path for pattern in _WEIGHT_FILES for path in Path(self.path).glob(pattern)):
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+        return key_of(digests)
+
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
-        options |= self._options(dtype) | {"revision": self.revision}
+        """The model with its weights, of which none may be missing."""
+        options |= self._options(dtype) | {"revision": self.revision, "output_loading_info": True}
         options["adapter_kwargs"] = {"revision": self.revision}  # Or transformers 5.17 looks for an adapter on main.
-        return self._fetch(lambda: self._auto_class.from_pretrained(self.path, **options))
+        if self.config_overrides:
+            options["config"] = copy.deepcopy(self.config)
+        model, found = self._fetch(lambda: self._auto_class.from_pretrained(self.path, **options))
+        if missing := sorted(found["missing_keys"]):
+            unused = sorted(found["unexpected_keys"])
+            instead = f" Its files have {_some(unused)}, which the model has no place for." if unused else ""
+            raise SftError(
+                f'The model "{self.name}" has no weights for {_some(missing)}, so they would be random.{instead} '
+                f"Name a checkpoint that was saved as {type(model).__name__}, with the config that belongs to it."
+            )
+        return model
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model with no memory behind its parameters."""
+        config = copy.deepcopy(self.config)
         with init_empty_weights(include_buffers=False):
-            model = self._fetch(
-                lambda: self._auto_class.from_config(copy.deepcopy(self.config), **self._options(dtype))
-            )
+            model = self._fetch(lambda: self._auto_class.from_config(config, **self._options(dtype)))
         model.tie_weights()
         return model
 
@@ -98,10 +136,8 @@ class PretrainedModel:
         )
 
 
-def uses_bf16(precision: Precision, device: torch.device) -> bool:
-    if precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return precision == "bf16"
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def text_modules(model: Any) -> list[torch.nn.Module]:
@@ -116,3 +152,8 @@ def blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
     if isinstance(module, torch.nn.ModuleList):
         return list(module)
     return [block for child in module.children() for block in blocks(child)]
+
+
+def text_blocks(model: Any) -> list[torch.nn.Module]:
+    """The blocks that text passes through."""
+    return blocks(text_modules(model)[0])

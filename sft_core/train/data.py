@@ -1,0 +1,86 @@
+"""The data of a run: its loaders, and which of their batches each step takes."""
+
+import contextlib
+import math
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sft_core.config.training import Training
+from sft_core.errors import SftError
+from sft_core.loader.batches import Batches
+from sft_core.loader.dataset import Dataset, example_loader
+from sft_core.loader.loader import Loader, differences
+from sft_core.store.manifest import Manifest
+from sft_core.store.storage import Store
+from sft_core.train.distributed import Ranks
+from sft_core.train.validation import validation_loaders
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    store: Store
+    manifest: Manifest
+    train: Loader
+    val: dict[str, Loader]
+    global_batch_size: int
+    steps: int
+    dropped_steps: int
+    """Earlier releases dropped an epoch's last, smaller step. Epochs that ended in that way are done."""
+
+    def position(self, step: int) -> tuple[int, int]:
+        """The loader's epoch and step for the batch that follows `step` others."""
+        return divmod(step + self.dropped_steps, len(self.train))
+
+    def loader_state(self, step: int) -> dict[str, Any]:
+        """After `step` steps. The loader itself has read further."""
+        epoch, place = self.position(step)
+        return self.train.state_dict() | {"epoch": epoch, "step": place}
+
+    @property
+    def epochs(self) -> float:
+        """How many times the run reads the training rows."""
+        assert isinstance(self.train.dataset, Batches)
+        whole, steps = self.position(self.steps)
+        with contextlib.closing(self.train.dataset) as batches:
+            return whole + steps * self.global_batch_size / batches.item_count
+
+
+def open_data(
+    store: Store, manifest: Manifest, settings: Training, ranks: Ranks, steps_done: int, place: Mapping[str, Any] | None
+) -> TrainingData:
+    """`place` is the loader's state after the steps that are done."""
+    global_batch_size = settings.rows_per_step(ranks.count)
+    size, rest = divmod(global_batch_size, ranks.count)
+    if rest:
+        raise SftError(
+            f"--global-batch-size {global_batch_size} cannot be shared by {ranks.count} processes. "
+            "Use a multiple of that."
+        )
+    train = example_loader(
+        Dataset(store, manifest),
+        "train",
+        batch_size=size,
+        batching=settings.batching,
+        seed=settings.seed,
+        rank=ranks.index,
+        world_size=ranks.count,
+        num_workers=settings.loader_workers,
+        worker_init_fn=_ignore_sigterm,
+    )
+    if not len(train):
+        raise SftError(f"{store.root} has no training rows. Run `sft prepare` with a source that is trained.")
+    dropped = 0
+    if place and not differences(place, train.state_dict()):
+        dropped = place["epoch"] * len(train) + place["step"] - steps_done
+        train.load_state_dict(place)
+    epochs = settings.epochs or (math.inf if settings.max_steps else 1)
+    steps = int(min(epochs * len(train) - dropped, settings.max_steps or math.inf))
+    val = validation_loaders(store, manifest, ranks)
+    return TrainingData(store, manifest, train, val, global_batch_size, steps, dropped)
+
+
+def _ignore_sigterm(worker: int) -> None:
+    """Schedulers signal a job's every process. Loader workers must live until the step is done and saved."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

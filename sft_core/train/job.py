@@ -1,0 +1,219 @@
+"""What a run will do, found without loading any weights: its data, its model, its memory, and where it resumes."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from sft_core.config.training import Training
+from sft_core.errors import SftError
+from sft_core.loader.dataset import Dataset
+from sft_core.loader.loader import differences
+from sft_core.store.manifest import list_versions, read_manifest
+from sft_core.store.storage import Store
+from sft_core.train.checkpoint import resuming
+from sft_core.train.checkpoint.formats import find_latest
+from sft_core.train.checkpoint.state import BaseWeights, Checkpoint, Choices
+from sft_core.train.data import TrainingData, open_data
+from sft_core.train.distributed import Ranks
+from sft_core.train.memory import MemoryModel, memory_budget
+from sft_core.train.metrics import peak_flops
+from sft_core.train.model.blocks import recurrent_mixers
+from sft_core.train.model.build import make_trainable, usual_paths
+from sft_core.train.model.load import PretrainedModel
+from sft_core.train.model.loss_module import FastPaths, useful_tokens
+from sft_core.train.model.positions import check_positions
+from sft_core.train.model.precision import compute_dtype
+from sft_core.train.model.size import ModelSize
+from sft_core.train.model.spec import ModelSpec
+from sft_core.train.model.vocabulary import compare_tokens, has_own_tokenizer, size_to_grow_to
+from sft_core.train.out_folder import check_out
+
+_SECONDS_TO_REPAY_COMPILING = 300
+"""Compiling takes about a minute, and saves about a fifth."""
+_USUAL_MFU = 0.3
+
+
+@dataclass(frozen=True)
+class Job:
+    """For the trainer and the dry run, which give each part only its own."""
+
+    settings: Training
+    ranks: Ranks
+    out: Store
+    data: TrainingData
+    tokenizer: Any
+    base: PretrainedModel
+    base_weights: BaseWeights
+    spec: ModelSpec
+    memory: MemoryModel
+    """With the fast paths that the run will try."""
+    expected_paths: FastPaths
+    """Those that the probes are likely to allow."""
+    budget: float
+    checkpoint: Checkpoint | None
+    notes: list[str]
+
+    def choose(self, paths: FastPaths) -> tuple[MemoryModel, Choices]:
+        """What `auto` comes to with these fast paths. A resumed run keeps what it had."""
+        useful = useful_tokens(self.base.config, paths, self.ranks.device)
+        memory = dataclasses.replace(self.memory, paths=paths, step_tokens=min(self.memory.step_tokens, useful))
+        kept = _kept_choices(self.checkpoint, self.settings, self.ranks)
+        plan = kept.memory if kept else memory.plan(self.budget)
+        return memory, Choices(hardware=_hardware(self.ranks), memory=plan, compiled=paths.compiled)
+
+    def chosen(self, choices: Choices) -> dict[str, int | str | bool]:
+        """By the names of the settings."""
+        recomputed, blocks = choices.memory.recomputed_blocks, self.memory.size.blocks
+        return {
+            "microbatch_tokens": choices.memory.microbatch_tokens,
+            "gradient_checkpointing": f"{recomputed} of {blocks} blocks" if 0 < recomputed < blocks else recomputed > 0,
+            "compile": choices.compiled,
+            "master_weights": self.spec.master_weights,
+        }
+
+
+def describe_choices(chosen: dict[str, int | str | bool]) -> str:
+    return f"Runs with {', '.join(f'{name}: {str(value).lower()}' for name, value in chosen.items())}."
+
+
+def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) -> Job:
+    """All ranks call this together."""
+    out, store = Store(settings.out), Store(url)
+    check_out(settings)
+    found = find_latest(out)
+    # A newer version may have been published since the run began, and the model's branch may have moved.
+    started_on = found.version if found and found.version in list_versions(store) else None
+    manifest = read_manifest(store, ranks.gather(read_manifest(store, version or started_on).version)[0])
+    base = PretrainedModel(
+        settings.model, settings.revision, settings.trust_remote_code, settings.attention, settings.config_overrides
+    )
+    commit = (found and found.commit_of(settings)) or ranks.gather(base.commit())[0]
+    base = base.at(commit)
+    base_weights = BaseWeights(
+        commit=commit, fingerprint=ranks.gather(ranks.is_first and base.fingerprint())[0] or None
+    )
+
+    tokenizer = Dataset(store, manifest).tokenizer()
+    _check_supported(base, settings, ranks.device)
+    vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
+    check_positions(base.name, base.config, manifest.longest_row)
+    checkpoint = found.read(vocabulary) if found else None
+    data = open_data(store, manifest, settings, ranks, found.step if found else 0, checkpoint and checkpoint.loader)
+    if checkpoint:
+        _check_resumable(checkpoint, settings, data, base_weights, is_version_named=version is not None)
+        spec = checkpoint.model
+    else:
+        spec = ModelSpec.of(settings, vocabulary.special_ids, size_to_grow_to(vocabulary, store, manifest, ranks))
+        spec = spec.model_copy(update={"master_weights": "bf16"}) if settings.master_weights == "bf16" else spec
+    base = dataclasses.replace(base, as_causal_lm=spec.as_causal_lm)
+
+    skeleton = make_trainable(base.skeleton(torch.float32), base, spec)
+    budget = min(ranks.gather(memory_budget(ranks.device)))
+    memory = _memory_model(
+        skeleton.model, base, spec, settings, data, ranks, _kept_choices(checkpoint, settings, ranks)
+    )
+    may_choose = settings.master_weights == "auto" and memory.dtype == torch.bfloat16 and not (checkpoint or spec.lora)
+    if may_choose and not memory.fits(memory.plan(budget), budget):
+        spec = spec.model_copy(update={"master_weights": "bf16"})
+        memory = dataclasses.replace(memory, master_dtype=spec.master_dtype)
+    notes = [*_notes(base, spec, memory), skeleton.describe()]
+    expected = memory.paths
+    if recurrent_mixers(skeleton.model.get_decoder()):
+        expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False)
+    return Job(
+        settings, ranks, out, data, tokenizer, base, base_weights, spec, memory, expected, budget, checkpoint, notes
+    )
+
+
+def _memory_model(
+    skeleton: Any,
+    base: PretrainedModel,
+    spec: ModelSpec,
+    settings: Training,
+    data: TrainingData,
+    ranks: Ranks,
+    kept: Choices | None,
+) -> MemoryModel:
+    size, manifest, device = ModelSize.of(skeleton), data.manifest, ranks.device
+    dtype = torch.bfloat16 if spec.master_weights == "bf16" else compute_dtype(settings.precision, device)
+    paths = usual_paths(base, dtype, device)
+    if settings.compile != "auto":
+        compiled = settings.compile
+    elif kept:
+        compiled = kept.compiled
+    else:
+        compiled = device.type == "cuda" and _repays_compiling(size, dtype, data, ranks)
+    items = min(settings.batch_size or data.global_batch_size, data.global_batch_size // ranks.count)
+    return MemoryModel(
+        size=size,
+        settings=settings,
+        device=device,
+        processes=ranks.count,
+        master_dtype=spec.master_dtype,
+        dtype=dtype,
+        paths=dataclasses.replace(paths, compiled=compiled),
+        is_quantized=spec.load_in_4bit or bool(base.quantization),
+        has_eager_attention=skeleton.config.get_text_config()._attn_implementation == "eager",
+        longest_row=manifest.longest_row,
+        step_tokens=items * (manifest.max_length if settings.batching == "packing" else manifest.longest_row),
+    )
+
+
+def _repays_compiling(size: ModelSize, dtype: torch.dtype, data: TrainingData, ranks: Ranks) -> bool:
+    counts = data.manifest.splits["train"]
+    of_a_row = size.flops(np.array([counts.tokens // counts.rows], np.int32), counts.trained_tokens / counts.rows)
+    speed = _USUAL_MFU * min(ranks.gather(peak_flops(ranks.device, dtype))) * ranks.count
+    return of_a_row * counts.rows * data.epochs / speed > _SECONDS_TO_REPAY_COMPILING
+
+
+def _kept_choices(checkpoint: Checkpoint | None, settings: Training, ranks: Ranks) -> Choices | None:
+    return checkpoint.choices if checkpoint and resuming.keeps_choices(checkpoint, settings, _hardware(ranks)) else None
+
+
+def _hardware(ranks: Ranks) -> str:
+    name = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "CPU"
+    return f"{ranks.count} × {ranks.gather(name)[0]}"
+
+
+def _check_resumable(
+    checkpoint: Checkpoint, settings: Training, data: TrainingData, weights: BaseWeights, is_version_named: bool
+) -> None:
+    changed = resuming.changed_settings(checkpoint, settings)
+    if not changed and checkpoint.base.fingerprint not in (None, weights.fingerprint):
+        changed.append(f"the weights in {settings.model} are not those that it began with")
+    changed += differences(checkpoint.loader, data.train.state_dict())
+    if checkpoint.step > data.steps:
+        changed.append(f"it has done {checkpoint.step} steps, and this run has {data.steps}")
+    if not is_version_named and checkpoint.step == data.steps:
+        latest = read_manifest(data.store).version
+        if latest != data.manifest.version:
+            changed.append(f"it finished on version {data.manifest.version}, not {latest}")
+    if changed:
+        where = Store(settings.out).root
+        raise SftError(f"{where} holds another run: {'; '.join(changed)}. Restore that, or use a new --out.")
+
+
+def _check_supported(base: PretrainedModel, settings: Training, device: torch.device) -> None:
+    method, is_bf16 = base.quantization, compute_dtype(settings.precision, device) == torch.bfloat16
+    if settings.attention.startswith(("flash", "flex")) and device.type == "cpu":
+        raise SftError(f"{settings.attention} trains only on a GPU. Use --attention sdpa.")
+    if settings.attention.startswith("flash") and not is_bf16:
+        raise SftError(f"{settings.attention} needs --precision bf16. Set that, or use --attention sdpa.")
+    if method and (method != "bitsandbytes" or not settings.lora_rank or settings.sharding == "fsdp"):
+        raise SftError(
+            f"The weights of {settings.model} are quantized by {method}, and cannot be trained in this way. "
+            "Name a copy in bf16. With --lora-rank it needs little more memory than its weights."
+        )
+
+
+def _notes(base: PretrainedModel, spec: ModelSpec, memory: MemoryModel) -> Iterator[str]:
+    if not has_own_tokenizer(base):
+        yield f"{base.name} has no tokenizer, so only its size is checked."
+    if spec.vocab_size:
+        yield f"Resized the embeddings to {spec.vocab_size:,} tokens."
+    if memory.is_quantized and (share := memory.size.quantizable / memory.size.frozen) < 0.5:
+        yield f"Only {share:.0%} of the weights are in 4 bits: bitsandbytes leaves fused experts and embeddings whole."

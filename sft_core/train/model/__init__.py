@@ -1,0 +1,1 @@
+"""The model as a run trains it. `build.py` applies the other modules, in order."""

@@ -1,0 +1,158 @@
+"""Attention over rows that lie end to end, told by their bounds. No mask is built.
+
+On a GPU it is the variable-length flash kernel that ships with torch. A CPU has none, and takes the rows one by one
+inside an operator of ours, so that a compiled block is the same for any rows.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
+
+VARLEN, _WATCHED = "sft_varlen", "sft_watched"
+_NO_WINDOW = -1
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+"""torch 2.11 takes grouped heads without being told."""
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    cu_seq_lens_q: Tensor,
+    max_length_q: int,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers' interface: from [1, heads, tokens, size] each, to [1, tokens, heads, size]."""
+    device, value_size = query.device.type, value.shape[-1]
+    is_autocast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if is_autocast else value.dtype
+    if value_size < query.shape[-1]:  # As in latent attention. The kernels want one size.
+        value = functional.pad(value, (0, query.shape[-1] - value_size))
+    query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    behind = sliding_window - 1 if sliding_window else _NO_WINDOW
+    output: Any
+    if device == "cpu":
+        output, _ = _attend_on_cpu(query, key, value, cu_seq_lens_q, behind, scaling)
+    else:
+        bounds = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
+        output = varlen_attn(query, key, value, *bounds, scale=scaling, window_size=(behind, 0), **_GROUPED)
+    return output[None, :, :, :value_size], None
+
+
+transformers.AttentionInterface.register(VARLEN, attend)
+
+
+def find_obstacle(model: Any, run: Callable[[], object]) -> str | None:
+    """Why `attend` cannot stand in for a model's attention, from what the model asks of it while `run` calls it.
+
+    A comparison of short rows would miss these, or show them only as a small difference.
+    """
+    text, calls = model.config.get_text_config(), []
+
+    def watch(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **named: Any) -> Any:
+        calls.append(named | {"attention_mask": attention_mask})
+        # It depends on the inputs, as the model may expect.
+        return value.mean(1, keepdim=True).expand(-1, query.shape[1], -1, -1).transpose(1, 2).contiguous(), None
+
+    if getattr(text, "attention_chunk_size", None):
+        return "it attends in chunks"
+    transformers.AttentionInterface.register(_WATCHED, watch)
+    with _implementation(text, _WATCHED):
+        run()
+    kinds = getattr(text, "layer_types", None)
+    has_window = getattr(text, "sliding_window", None) and (not kinds or "sliding_attention" in kinds)
+    obstacles = {
+        "it has an attention of its own": not calls,
+        "it does not pass on the bounds of rows": any("cu_seq_lens_q" not in call for call in calls),
+        "it makes a mask of its own": any(call["attention_mask"] is not None for call in calls),
+        "it has attention sinks": any(call.get("s_aux") is not None for call in calls),
+        "it caps its attention softly": any(call.get("softcap") for call in calls),
+        "its attention has dropout": any(call.get("dropout") for call in calls),
+        "its window is only in its mask": has_window and not any(call.get("sliding_window") for call in calls),
+    }
+    return next((obstacle for obstacle, is_there in obstacles.items() if is_there), None)
+
+
+@contextlib.contextmanager
+def _implementation(config: Any, name: str) -> Iterator[None]:
+    before, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+@torch.library.custom_op("sft_core::varlen_attention", mutates_args=())
+def _attend_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, behind: int, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """From [tokens, heads, size] each. Gives the same shape, and each softmax's log-sum."""
+    output, log_sums = _outputs(query)
+    for row, options in _rows(bounds, behind, scale):
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_cut(row, query, key, value), **options)
+        output[row], log_sums[row] = (tensor[0].transpose(0, 1) for tensor in found)
+    return output, log_sums
+
+
+@torch.library.custom_op("sft_core::varlen_attention_backward", mutates_args=())
+def _gradients_on_cpu(
+    gradient: Tensor, saved: list[Tensor], bounds: Tensor, behind: int, scale: float | None
+) -> list[Tensor]:
+    """`saved` has the query, key, value, output and log-sums. Gives the gradients of the first three."""
+    gradients = _gradients(gradient, saved)
+    for row, options in _rows(bounds, behind, scale):
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_cut(row, gradient, *saved), **options
+        )
+        for whole, part in zip(gradients, found, strict=True):
+            whole[row] = part[0].transpose(0, 1)
+    return gradients
+
+
+def _rows(bounds: Tensor, behind: int, scale: float | None) -> Iterator[tuple[slice, dict[str, Any]]]:
+    for start, end in pairwise(bounds.tolist()):
+        options: dict[str, Any] = {"dropout_p": 0.0, "is_causal": True, "scale": scale}
+        if _NO_WINDOW < behind < end - start - 1:
+            options["attn_mask"] = torch.full((end - start, end - start), -torch.inf).tril_(-behind - 1)
+        yield slice(start, end), options
+
+
+def _cut(row: slice, *tensors: Tensor) -> list[Tensor]:
+    """[1, heads, the row's tokens, …], in fp32."""
+    return [tensor[row].float().contiguous().transpose(0, 1)[None] for tensor in tensors]
+
+
+@_attend_on_cpu.register_fake
+def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+@_gradients_on_cpu.register_fake
+def _gradients(gradient: Tensor, saved: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in saved[:3]]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+    ctx.options = inputs[4:]
+
+
+def _backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, bounds = context.saved_tensors
+    return *_gradients_on_cpu(gradient, saved, bounds, *context.options), None, None, None
+
+
+_attend_on_cpu.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,156 @@
+"""From a batch to an objective's loss, by the plain path or by fast ones."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from sft_core.data.rows import IGNORED
+from sft_core.train.batching import Layout, PackedBatch
+from sft_core.train.model import attention, experts, positions, precision
+from sft_core.train.model.blocks import set_up_block
+from sft_core.train.model.load import text_blocks
+from sft_core.train.objectives import Objective
+from sft_core.train.objectives.head import ChunkedHead, LogitTransform, WholeLogitsHead
+
+_TOKENS_BEHIND_A_MASK = {"cpu": 512, "cuda": 4096}
+"""Enough to keep the device busy. More would only add to the attention mask, whose cost is the square."""
+_TOKENS_ON_A_CPU = 512
+"""It gains nothing from more."""
+_GPU_MULTIPLE = 128
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """All off is the plain path: padded rows, and the model's own attention, experts and loss."""
+
+    use_chunked_loss: bool = False
+    grouped_experts: bool = False
+    supports_packing: bool = False
+    varlen_attention: bool = False
+    """Otherwise the model tells packed rows apart by their positions."""
+    recomputed_blocks: int = 0
+    compiled: bool = False
+
+
+class Losses(NamedTuple):
+    """Each is summed over a batch."""
+
+    objective: torch.Tensor
+    auxiliary: torch.Tensor
+    """What the model adds to its own loss, such as for the balance of its experts."""
+
+
+class LossModule(torch.nn.Module):
+    """A module, so that DDP and FSDP see the output layer being used inside a forward pass."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.dtype, self.device = dtype, device
+        self.paths = FastPaths()
+        self._text = model.config.get_text_config()
+        self._own_attention = self._text._attn_implementation
+        self._transform: LogitTransform | None = None
+
+    def use(self, paths: FastPaths) -> None:
+        self.paths = paths
+        self._text._attn_implementation = attention.VARLEN if paths.varlen_attention else self._own_attention
+        for module in experts.fused_experts(self.model):
+            experts.use_grouped_products(module, self.dtype if paths.grouped_experts else None)
+        for number, block in enumerate(text_blocks(self.model)):
+            set_up_block(block, paths.compiled, recomputed=number < paths.recomputed_blocks)
+
+    def layout(self, tokens: int | None = None, items: int | None = None, pad_id: int = 0) -> Layout:
+        """How this module takes its batches. By default a pass has as many tokens as are of use."""
+        is_padded_for_speed = self.paths.varlen_attention and self.device.type != "cpu" and not self._balances_experts
+        return Layout(
+            packed=self.paths.supports_packing,
+            tokens=tokens or useful_tokens(self.model.config, self.paths, self.device),
+            items=items,
+            multiple=_GPU_MULTIPLE if is_padded_for_speed else 1,
+            pad_id=pad_id,
+            length_class=functools.partial(positions.length_class, self.model.config),
+        )
+
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        """Forward and backward passes run inside this."""
+        return precision.quick_products(self.dtype, self.device)
+
+    def forward(self, batch: PackedBatch, objective: Objective) -> Losses:
+        if not self.paths.use_chunked_loss:
+            return self._from_whole_logits(batch, objective)
+        layer = self.model.get_output_embeddings()
+        with _bypassing(layer) as received, precision.autocast(self.dtype, self.device):
+            outputs = self.model(**self._inputs(batch))
+        if self._transform is None:  # In the first probe, since reading it waits for the device.
+            self._transform = LogitTransform.from_answer(outputs.logits)
+        hidden = received[0].flatten(0, 1).index_select(0, batch.predictors)
+        head = ChunkedHead(
+            hidden, layer.weight, _bias_of(layer), batch.targets, self._transform, self.dtype, self.paths.compiled
+        )
+        balance = getattr(outputs, "aux_loss", None) if self._balances_experts else None
+        added = 0.0 if balance is None else balance * getattr(self._text, "router_aux_loss_coef", 0)
+        return Losses(objective.loss(head, batch), added * batch.weights.sum())
+
+    def _from_whole_logits(self, batch: PackedBatch, objective: Objective) -> Losses:
+        labels = torch.full_like(batch.input_ids, IGNORED)
+        labels.view(-1)[batch.predictors + 1] = batch.targets
+        with precision.autocast(self.dtype, self.device):
+            outputs = self.model(**self._inputs(batch), labels=labels)
+        head = WholeLogitsHead(outputs.logits.flatten(0, 1).index_select(0, batch.predictors), batch.targets)
+        added = outputs.loss.float() + head.log_probs().mean()
+        return Losses(objective.loss(head, batch), added * batch.weights.sum())
+
+    @property
+    def _balances_experts(self) -> bool:
+        return _balances_experts(self.model.config)
+
+    def _inputs(self, batch: PackedBatch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if batch.attention_mask is not None:
+            return inputs | {"attention_mask": batch.attention_mask}
+        inputs["position_ids"] = batch.position_ids
+        if self.paths.varlen_attention or "flash" in (self._own_attention or ""):
+            inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.bounds)
+            inputs |= dict.fromkeys(("max_length_q", "max_length_k"), batch.longest)
+        return inputs
+
+
+def useful_tokens(config: Any, paths: FastPaths, device: torch.device) -> int:
+    """The most tokens that a pass should have, whatever the memory allows."""
+    has_mask = not paths.varlen_attention and "flash" not in (config.get_text_config()._attn_implementation or "")
+    if paths.supports_packing and has_mask:
+        return min(_TOKENS_BEHIND_A_MASK[device.type], positions.max_positions(config) or sys.maxsize)
+    # What a model adds to its loss is a mean over a pass, which should therefore hold all that it can.
+    adds_to_loss = _balances_experts(config) or not paths.use_chunked_loss
+    return _TOKENS_ON_A_CPU if device.type == "cpu" and not adds_to_loss else sys.maxsize
+
+
+def _balances_experts(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "output_router_logits", False))
+
+
+def _bias_of(head: torch.nn.Module) -> torch.Tensor | None:
+    """peft's wrapper keeps it in an inner layer."""
+    return next((tensor for name, tensor in head.named_parameters() if name.endswith("bias")), None)
+
+
+@contextlib.contextmanager
+def _bypassing(head: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Collects what the output layer is given. It answers with two known logits, to see what the model does to them."""
+    received = []
+
+    def take(hidden: torch.Tensor) -> torch.Tensor:
+        received.append(hidden)
+        return LogitTransform.question(hidden.device)
+
+    head.forward = take
+    try:
+        yield received
+    finally:
+        del head.forward

@@ -1,0 +1,207 @@
+"""Tries each fast path on the user's own model and device, before the first step.
+
+A fast path must give the plain path's loss and gradients on two made-up rows. One that fails or differs is turned off,
+with a note. All ranks come to the same result.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from sft_core.errors import SftError, first_line
+from sft_core.train.batching import PackedBatch, lay_out, made_up
+from sft_core.train.distributed import Ranks, local_tensor
+from sft_core.train.model import attention, experts, parallel, positions
+from sft_core.train.model.load import text_blocks
+from sft_core.train.model.loss_module import FastPaths, LossModule
+from sft_core.train.objectives.sft import SFT
+
+_LENGTHS = (24, 40)
+"""Few enough that their whole logits are small."""
+_SAMPLED = 2**14
+"""How many numbers of each gradient are compared."""
+_TOLERANCE_IN_FP32, _LEAST_TOLERANCE_IN_BF16 = 1e-3, 0.03
+_ROUNDINGS = 3
+"""In bf16, a path may differ by this many times what one more rounding of the embeddings changes."""
+
+
+class _Result(NamedTuple):
+    loss: torch.Tensor
+    gradients: torch.Tensor
+
+    def distance(self, other: "_Result") -> float:
+        """Relative, of the loss or of the gradients, whichever differs more."""
+        pairs = zip(self, other, strict=True)
+        distances = [(ours - theirs).norm() / ours.norm().clamp(min=1e-12) for ours, theirs in pairs]
+        return float(torch.stack(distances).max().nan_to_num(math.inf))
+
+
+def choose_fast_paths(module: LossModule, wanted: FastPaths, ranks: Ranks) -> list[str]:
+    """Turn on those of `wanted` that are exact, with a note for each other. A model must be causal."""
+    prober, notes = _Prober(module, ranks), []
+    chosen = FastPaths()
+
+    def attempt(cost: str, **change: int) -> bool:
+        nonlocal chosen
+        paths = dataclasses.replace(chosen, **change)  # type: ignore[arg-type]
+        if problem := prober.problem_with(paths, chosen):
+            notes.append(f"{cost}: {problem}.")
+            return False
+        chosen = paths
+        return True
+
+    if wanted.grouped_experts and experts.fused_experts(module.model):
+        attempt("The experts run by the model's own code, which is slower", grouped_experts=True)
+    if wanted.use_chunked_loss:
+        attempt("The model's loss of its own is used, and its whole logits take more memory", use_chunked_loss=True)
+    if wanted.varlen_attention:
+        attempt("Variable-length attention is off", supports_packing=True, varlen_attention=True)
+    if wanted.supports_packing and not chosen.supports_packing:
+        attempt("The model does not keep rows apart, so they run padded", supports_packing=True)
+    if wanted.recomputed_blocks:
+        attempt("Activations cannot be recomputed", recomputed_blocks=wanted.recomputed_blocks)
+    if wanted.compiled and not attempt("Nothing is compiled", compiled=True):
+        torch.compiler.reset()
+    module.use(chosen)
+    return notes
+
+
+class _Prober:
+    def __init__(self, module: LossModule, ranks: Ranks) -> None:
+        self._module, self._ranks = module, ranks
+        config = module.model.config
+        lengths = [min(length, (positions.max_positions(config) or 2**30) // 2) for length in _LENGTHS]
+        self._examples = made_up(lengths, config.get_text_config().vocab_size).examples
+        # peft keeps a copy of all adapted experts for the backward pass, unless they are recomputed.
+        copies_experts = any(hasattr(found, "lora_A") for found in experts.fused_experts(module.model))
+        self._plain = FastPaths(recomputed_blocks=len(text_blocks(module.model)) * copies_experts)
+        module.use(self._plain)
+        module.train()
+        random_state = self._random_state()
+        self._reference = self._run()
+        self._is_random = not torch.equal(random_state, self._random_state())
+        if self._is_random:  # Dropout would differ between the paths.
+            module.eval()
+            self._reference = self._run()
+        self._check_causal()
+        self._tolerance = _TOLERANCE_IN_FP32
+        if module.dtype != torch.float32:
+            with self._changing_embeddings(_rounded_again):
+                noise = self._reference.distance(self._run())
+            self._tolerance = max(_LEAST_TOLERANCE_IN_BF16, min(_ROUNDINGS * noise, 0.5))
+
+    def problem_with(self, paths: FastPaths, known: FastPaths) -> str | None:
+        """`known` are those of `paths` that have passed."""
+        self._module.use(paths)
+        checks: list[Callable[[], str | None]] = []
+        if paths.varlen_attention and not known.varlen_attention:
+            checks.append(self._obstacle)
+        if self._is_random or parallel.is_sharded(self._module):
+            checks.append(self._rehearse)
+        if paths.supports_packing and not known.supports_packing:
+            checks.append(self._leak)
+        for check in [*checks, self._difference]:
+            if problem := next(filter(None, self._ranks.gather(self._safely(check))), None):
+                return problem
+        return None
+
+    def _safely(self, check: Callable[[], str | None]) -> str | None:
+        try:
+            return check()
+        except Exception as error:  # From a kernel, the compiler or the model's own code.
+            problem = f"it failed with {type(error).__name__}: {first_line(error)}"
+        gc.collect()
+        parallel.abandon_pass(self._module)
+        return problem
+
+    def _obstacle(self) -> str | None:
+        with self._training(), torch.no_grad(), self._module.computing():
+            return attention.find_obstacle(self._module.model, lambda: self._module(self._batch(), SFT))
+
+    def _rehearse(self) -> None:
+        """With any dropout, and with no other rank left waiting if it fails on this one."""
+        with self._training(), parallel.in_isolation(self._module):
+            self._run()
+
+    def _leak(self) -> str | None:
+        batch = self._batch()
+        gradients = self._embedding_gradients(batch, batch.example_of == 1)
+        return "a row sees the one before it" if gradients[: self._examples.lengths[0]].any() else None
+
+    def _difference(self) -> str | None:
+        distance = self._reference.distance(self._run())
+        if distance == math.inf:
+            return "its loss or gradients are not finite"
+        return f"its loss or gradients differ by {distance:.1%}" if distance > self._tolerance else None
+
+    def _check_causal(self) -> None:
+        """On a row alone, since a model may be causal only where padding makes it build a mask."""
+        batch = lay_out(self._examples.take([0]), self._module.layout()).to(self._module.device)
+        middle = batch.longest // 2
+        gradients = self._embedding_gradients(batch, batch.predictors < middle)
+        if self._ranks.any(bool(gradients[middle:].max() > 1e-4 * gradients[:middle].max())):
+            raise SftError(
+                f"{self._module.model.name_or_path} attends to later tokens, so it would see the answers that it is "
+                "trained on. Name a causal language model, or make this one causal with config_overrides."
+            )
+
+    def _batch(self) -> PackedBatch:
+        return lay_out(self._examples, self._module.layout()).to(self._module.device)
+
+    def _run(self) -> _Result:
+        batch = self._batch()
+        with self._module.computing():
+            losses = self._module(batch, SFT)
+            loss = (losses.objective + losses.auxiliary) / len(batch.targets)
+            loss.backward()
+        samples = [_sample_of_gradient(parameter) for parameter in self._module.parameters() if parameter.requires_grad]
+        self._module.zero_grad()
+        return _Result(loss.detach().float(), torch.cat(samples))
+
+    def _embedding_gradients(self, batch: PackedBatch, counts: torch.Tensor) -> torch.Tensor:
+        """[places]: how much the loss of the targets that count depends on each token."""
+        embedded = []
+
+        def watch(output: torch.Tensor) -> torch.Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with self._changing_embeddings(watch), self._module.computing():
+            self._module(dataclasses.replace(batch, weights=counts.float()), SFT).objective.backward()
+        self._module.zero_grad()
+        assert embedded[0].grad is not None
+        return embedded[0].grad.nan_to_num().abs().amax(-1).flatten()
+
+    def _changing_embeddings(self, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.utils.hooks.RemovableHandle:
+        embeddings: torch.nn.Module = self._module.model.get_input_embeddings()
+        return embeddings.register_forward_hook(lambda _, __, output: change(output))
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        self._module.train()
+        try:
+            yield
+        finally:
+            self._module.train(not self._is_random)
+
+    def _random_state(self) -> torch.Tensor:
+        device = self._module.device
+        return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _rounded_again(embeddings: torch.Tensor) -> torch.Tensor:
+    """Each number moves by about a step of bf16."""
+    signs = torch.arange(embeddings.numel(), device=embeddings.device).view(embeddings.shape).sin().sign()
+    return (embeddings * (1 + signs * 2.0**-7)).to(embeddings.dtype)
+
+
+def _sample_of_gradient(parameter: torch.nn.Parameter) -> torch.Tensor:
+    stride = local_tensor(parameter).numel() // _SAMPLED * 2 + 1  # Odd, so that it crosses all columns.
+    if parameter.grad is None:
+        return torch.zeros_like(local_tensor(parameter).flatten()[::stride], dtype=torch.float32)
+    return local_tensor(parameter.grad).flatten()[::stride].to(torch.float32, copy=True)

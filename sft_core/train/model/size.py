@@ -1,0 +1,80 @@
+"""A model's numbers, counted on its skeleton: what its memory and its operations are worked out from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from sft_core.data.rows import Int32
+from sft_core.train.model.load import blocks, text_blocks, text_modules
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Each is a count of numbers."""
+
+    trained: int
+    frozen: int
+    quantizable: int
+    """The frozen ones that bitsandbytes can hold in 4 bits: those of linear layers, and none of fused experts."""
+    head: int
+    outside_blocks: int
+    largest_block: int
+    blocks: int
+    hidden: int
+    attended: int
+    """Of a token's queries, in all heads."""
+    inner: int
+    """Of a token inside an MLP, or inside the experts that it is sent to."""
+    heads: int
+    operations_per_token: float
+    """Of the products in the blocks, forward and backward."""
+    operations_per_target: float
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelSize":
+        config, head = model.config.get_text_config(), model.get_output_embeddings()
+        hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
+        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        chosen = getattr(config, "num_experts_per_tok", None) or 1
+        experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None) or chosen
+        linear = [module for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)]
+        in_blocks = [_count(block.parameters()) for block in blocks(model)]
+        head_weight = next(parameter for parameter in head.parameters() if parameter.shape == head.weight.shape)
+        outer = {*head.parameters(), *model.get_input_embeddings().parameters()}
+        return cls(
+            trained=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
+            frozen=_count(parameter for parameter in model.parameters() if not parameter.requires_grad),
+            quantizable=_count(m.weight for m in linear if not m.weight.requires_grad and m.weight not in outer),
+            head=head_weight.numel(),
+            outside_blocks=_count(model.parameters()) - sum(in_blocks),
+            largest_block=max(in_blocks, default=0),
+            blocks=len(text_blocks(model)),
+            hidden=hidden,
+            attended=heads * (getattr(config, "head_dim", None) or hidden // max(heads, 1)),
+            inner=int(np.max(inner or 4 * hidden)) * chosen,
+            heads=heads,
+            operations_per_token=sum(
+                _operations(parameter) * (chosen / experts if ".experts." in name else 1)
+                for name, parameter in text_modules(model)[0].named_parameters()
+                if parameter not in outer
+            ),
+            operations_per_target=_operations(head_weight),
+        )
+
+    def flops(self, lengths: Int32, targets: float) -> float:
+        """What training on these rows takes at least: with causal attention, and with nothing padded or recomputed."""
+        attention = 6 * self.blocks * self.attended * float(np.square(lengths, dtype=np.float64).sum())
+        return self.operations_per_token * int(lengths.sum()) + self.operations_per_target * targets + attention
+
+
+def _count(tensors: Iterable[Any]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _operations(weight: torch.Tensor) -> int:
+    """A product forward, one for its input's gradient, and one for its own if it is trained."""
+    return weight.numel() * (6 if weight.requires_grad else 4)

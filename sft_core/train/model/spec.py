@@ -1,0 +1,52 @@
+"""What is done to a pretrained model to train it."""
+
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+
+from sft_core.config.training import Training
+
+
+class Lora(BaseModel):
+    rank: int
+    alpha: float | None = None
+    """Default: twice the rank."""
+    dropout: float = 0.0
+    targets: list[str] | Literal["all-linear"] = []
+    """The ends of layers' names. Default: the text model's linear layers and experts. Or peft's own choice."""
+    token_ids: list[int] = []
+    """Their embeddings are trained in full."""
+
+
+class ModelSpec(BaseModel):
+    """All that decides which tensors a model has, and which are trained. A checkpoint stores it."""
+
+    master_weights: Literal["fp32", "bf16"] = "fp32"
+    vocab_size: int | None = None
+    """The size that the embeddings grow to."""
+    lora: Lora | None = None
+    load_in_4bit: bool = False
+    as_causal_lm: bool = False
+
+    @classmethod
+    def of(cls, settings: Training, token_ids: list[int], vocab_size: int | None) -> "ModelSpec":
+        """With master weights in fp32, until the memory is planned."""
+        lora = None
+        if settings.lora_rank:
+            lora = Lora(
+                rank=settings.lora_rank,
+                alpha=settings.lora_alpha,
+                dropout=settings.lora_dropout,
+                targets=settings.lora_targets,
+                token_ids=token_ids,
+            )
+        return cls(vocab_size=vocab_size, lora=lora, load_in_4bit=settings.load_in_4bit)
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.master_weights == "bf16" else torch.float32
+
+    def base_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        """That of the pretrained weights. Frozen ones need no more precision than is computed with."""
+        return compute_dtype if self.lora else self.master_dtype

@@ -1,0 +1,92 @@
+"""Checks that a model suits a dataset's tokens, and gives each token that is used an embedding."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from sft_core.errors import SftError
+from sft_core.stages.encode.tokens.pretrained import Pretrained, has_tokenizer
+from sft_core.store import remote
+from sft_core.store.manifest import Manifest
+from sft_core.store.shards import read_block, read_footer
+from sft_core.store.storage import Store
+from sft_core.train.distributed import Ranks
+from sft_core.train.model.load import PretrainedModel
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A dataset's tokens, beside a model's."""
+
+    size: int
+    template_ids: list[int]
+    special_ids: list[int]
+    """Those that the model may never have seen: the template's, the control tokens, and any that it lacks."""
+    added_ids: list[int]
+    """Those that the model's own tokenizer lacks, or names otherwise."""
+    embedding_rows: int
+    head_rows: int
+
+
+def has_own_tokenizer(base: PretrainedModel) -> bool:
+    return not os.path.isdir(base.path) or has_tokenizer(base.path)
+
+
+def compare_tokens(base: PretrainedModel, skeleton: Any, manifest: Manifest, tokenizer: Any) -> Vocabulary:
+    """Any difference other than added tokens is refused."""
+    remedy = (
+        f"The dataset was made for {manifest.recipe['tokenizer']}. Train a model with that tokenizer, "
+        f"or run `sft prepare` again with --tokenizer {base.name}."
+    )
+    ours = {number: token for token, number in tokenizer.get_vocab().items()}
+    beyond = range(base.config.get_text_config().vocab_size, len(ours))
+    added = _added_ids(base, ours, set(tokenizer.added_tokens_decoder), remedy) if has_own_tokenizer(base) else []
+    if not has_own_tokenizer(base) and not set(beyond) <= tokenizer.added_tokens_decoder.keys():
+        raise SftError(f"{base.name} has {beyond.start:,} tokens, and the dataset uses {len(ours):,}. {remedy}")
+    template = manifest.tokenizer.template_ids
+    named = tokenizer.convert_tokens_to_ids(manifest.recipe.get("control_tokens", []))
+    return Vocabulary(
+        size=len(tokenizer),
+        template_ids=template,
+        special_ids=sorted({*template, *named, *added, *beyond}),
+        added_ids=added,
+        embedding_rows=len(skeleton.get_input_embeddings().weight),
+        head_rows=len(skeleton.get_output_embeddings().weight),
+    )
+
+
+def _added_ids(base: PretrainedModel, ours: dict[int, str], our_added: set[int], remedy: str) -> list[int]:
+    other = remote.retrying(Pretrained(base.name, base.revision, base.trust_remote_code).tokenizer)
+    theirs = {number: token for token, number in other.get_vocab().items()}
+    their_added = other.added_tokens_decoder.keys()
+    added = sorted(number for number, token in ours.items() if theirs.get(number) != token)
+    for number in added:
+        # A base model and its tuned twin may give one reserved id different names.
+        if number not in our_added or (number in theirs and number not in their_added):
+            found = f"id {number} is {ours[number]!r} in the dataset and {theirs.get(number)!r} in the model"
+            raise SftError(f"{base.name} and the dataset do not share a tokenizer: {found}. {remedy}")
+    return added
+
+
+def size_to_grow_to(vocabulary: Vocabulary, store: Store, manifest: Manifest, ranks: Ranks) -> int | None:
+    """None if the model has all that is needed. Some tokenizers come with a token that their model cannot take."""
+    size = max(vocabulary.size, vocabulary.embedding_rows)
+    if vocabulary.size <= min(vocabulary.embedding_rows, vocabulary.head_rows):
+        return None
+    if max([*vocabulary.added_ids, manifest.tokenizer.pad_id]) >= vocabulary.embedding_rows:
+        return size
+    blocks = [(shard, index) for shard in manifest.shards for index in range(len(shard.blocks))]
+    lacks_one, footers = False, {}
+    for shard, index in blocks[ranks.share]:
+        if shard.path not in footers:
+            footers = {shard.path: read_footer(store, shard)}
+        table = read_block(store, shard, footers[shard.path], index, ["input_ids", "labels"])
+        largest_id, largest_label = (column.chunk(0).values.to_numpy().max() for column in table.columns)
+        if lacks_one := bool(largest_id >= vocabulary.embedding_rows or largest_label >= vocabulary.head_rows):
+            break
+    return size if ranks.any(lacks_one) else None
+
+
+def resize_embeddings(model: Any, size: int) -> None:
+    """New rows start near the mean of the others."""
+    model.resize_token_embeddings(size, mean_resizing=not model.get_input_embeddings().weight.is_meta)

@@ -1,0 +1,183 @@
+"""The output layer as objectives see it: the log-probabilities of a batch's targets, without its whole logits.
+
+Logits are the largest tensor of a pass, so they are made a chunk of targets at a time. The gradient of a weighted
+log-probability with respect to them is `weight * (softmax - one_hot)`. Where the weights are known beforehand, each
+chunk's gradient is therefore taken at once, and its logits are neither kept nor computed twice.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.nn import functional
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**29}
+"""Each chunk adds to the gradient of the whole layer, which on a GPU takes as long as hundreds of its tokens."""
+_SMALL, _LARGE = 2.0**-10, 2.0**20
+Gradients = list[torch.Tensor | None]
+
+
+class Head(Protocol):
+    def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
+        """The sum of the targets' cross-entropies, each times its weight."""
+
+    def log_probs(self) -> torch.Tensor:
+        """[targets], for an objective that depends on a whole answer. Its backward pass may compute logits again."""
+
+
+class WholeLogitsHead:
+    """The plain path, from the logits that the model itself gives for the targets."""
+
+    def __init__(self, logits: torch.Tensor, targets: torch.Tensor) -> None:
+        self._log_probs = -functional.cross_entropy(logits.float(), targets, reduction="none")
+
+    def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
+        return -(self._log_probs * weights).sum()
+
+    def log_probs(self) -> torch.Tensor:
+        return self._log_probs
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its logits: it scales them, and may then cap them softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @staticmethod
+    def question(device: torch.device) -> torch.Tensor:
+        """Two logits to give a model, in place of its own."""
+        return torch.full((1, 1, 2), _SMALL, device=device).index_fill_(2, torch.arange(1, 2, device=device), _LARGE)
+
+    @classmethod
+    def from_answer(cls, logits: torch.Tensor) -> "LogitTransform":
+        small, large = logits.flatten().tolist()
+        scale = small / _SMALL
+        return cls(scale, large if large < scale * _LARGE / 2 else None)
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+    def slope(self, transformed: torch.Tensor) -> torch.Tensor | float:
+        return self.scale * (1 - (transformed / self.cap) ** 2) if self.cap else self.scale
+
+
+def _log_probs_and_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, transform: LogitTransform
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For one chunk: the targets' log-probabilities, and the gradient of their weighted loss for the logits."""
+    targets, weights, scores = targets[:, None], weights[:, None], transform(logits.float())
+    log_probs = scores.log_softmax(-1)
+    chosen = log_probs.gather(1, targets)
+    gradient = log_probs.exp_().mul_(weights * transform.slope(scores)).to(logits.dtype)
+    at_target = chosen.expm1() * weights * transform.slope(scores.gather(1, targets))
+    return chosen[:, 0], gradient.scatter_(1, targets, at_target.to(logits.dtype))
+
+
+def _compiled_log_probs_and_gradient(*arguments: Any) -> Any:
+    for tensor in arguments[:3]:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return _compiled(_log_probs_and_gradient)(*arguments)
+
+
+_compiled: Callable[[Any], Any] = functools.cache(torch.compile)
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    hidden: torch.Tensor
+    """[targets, hidden size]: what the model gives its output layer for each."""
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    targets: torch.Tensor
+    transform: LogitTransform
+    dtype: torch.dtype
+    """Of the products."""
+    compiled: bool = False
+
+    def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return -(self.log_probs() * weights).sum()
+        loss: torch.Tensor = _WeightedLoss.apply(self, weights, self.hidden, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        return loss
+
+    def log_probs(self) -> torch.Tensor:
+        found: torch.Tensor = _LogProbs.apply(self, self.hidden, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        return found
+
+    def evaluate(self) -> torch.Tensor:
+        """The log-probabilities, with no gradient."""
+        weight, bias = self._in_dtype()
+        found = []
+        for hidden, targets in self._chunks(self.hidden.to(self.dtype), self.targets):
+            scores = self.transform(functional.linear(hidden, weight, bias).float())
+            found.append(-functional.cross_entropy(scores, targets, reduction="none"))
+        return torch.cat(found)
+
+    def differentiate(self, weights: torch.Tensor) -> tuple[torch.Tensor, Gradients]:
+        """The log-probabilities, and the gradients of their weighted loss for `hidden`, `weight` and `bias`."""
+        weight, bias = self._in_dtype()
+        kernel = _compiled_log_probs_and_gradient if self.compiled else _log_probs_and_gradient
+        of_weight, of_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and tensor.requires_grad else None
+            for tensor in (self.weight, self.bias)
+        )
+        log_probs, of_hidden = [], []
+        for hidden, *per_target in self._chunks(self.hidden.detach().to(self.dtype), self.targets, weights):
+            found, of_logits = kernel(functional.linear(hidden, weight, bias), *per_target, self.transform)
+            log_probs.append(found)
+            of_hidden.append(of_logits @ weight)
+            if of_weight is not None:
+                _add_product_in_fp32(of_weight, of_logits.T, hidden)
+            if of_bias is not None:
+                of_bias += of_logits.sum(0, dtype=torch.float32)
+            del of_logits
+        return torch.cat(log_probs), [torch.cat(of_hidden), of_weight, of_bias]
+
+    def _in_dtype(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self.weight.detach().to(self.dtype), None if self.bias is None else self.bias.detach().to(self.dtype)
+
+    def _chunks(self, *tensors: torch.Tensor) -> "zip[tuple[torch.Tensor, ...]]":
+        count = -(-len(self.targets) // chunk_targets(len(self.weight), self.hidden.device, self.compiled))
+        return zip(*(tensor.tensor_split(max(count, 1)) for tensor in tensors), strict=True)
+
+
+def chunk_targets(vocab_size: int, device: torch.device, compiled: bool) -> int:
+    """The most targets in a chunk. Uncompiled, its logits also pass through fp32."""
+    logits = CHUNK_LOGITS["cpu"] if device.type == "cpu" else CHUNK_LOGITS["cuda"] // (1 if compiled else 2)
+    return max(logits // vocab_size, 1)
+
+
+def _add_product_in_fp32(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """A sum of chunks that were each rounded to bf16 would bias training."""
+    if total.device.type == "cpu" or left.dtype == torch.float32:
+        total.addmm_(left.float(), right.float())
+    else:
+        total += torch.mm(left, right, out_dtype=torch.float32)
+
+
+class _WeightedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, head: ChunkedHead, weights: torch.Tensor, *_: torch.Tensor | None) -> torch.Tensor:
+        log_probs, context.gradients = head.differentiate(weights)
+        return -(log_probs * weights).sum()
+
+    @staticmethod
+    def backward(context: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, context.gradients = context.gradients, None
+        return None, None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, head: ChunkedHead, *_: torch.Tensor | None) -> torch.Tensor:
+        context.head = head
+        return head.evaluate()
+
+    @staticmethod
+    def backward(context: Any, of_log_probs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *context.head.differentiate(-of_log_probs)[1]

@@ -1,0 +1,167 @@
+"""A run from its plan to its saved model: all that happens between the steps."""
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+import threading
+from pathlib import Path
+
+from accelerate.utils import set_seed
+
+from sft_core.data.results import TrainResult
+from sft_core.errors import SftError, StoppedError
+from sft_core.train.checkpoint.resuming import restore
+from sft_core.train.checkpoint.saving import Saver
+from sft_core.train.checkpoint.state import Checkpoint
+from sft_core.train.job import Job, describe_choices
+from sft_core.train.metrics import Metrics, write_metrics
+from sft_core.train.model.build import BuiltModel, build_model
+from sft_core.train.model.export import Export
+from sft_core.train.objectives.sft import SFT
+from sft_core.train.optim import StochasticAdamW
+from sft_core.train.out_folder import check_out
+from sft_core.train.record import write_record
+from sft_core.train.stopping import on_sigterm
+from sft_core.train.trackers import tracking
+from sft_core.train.trainer import Trainer
+
+_LEAST_LOSS_INCREASE = 0.1
+
+
+def run_job(job: Job) -> TrainResult:
+    """Train, and save the model. All ranks call this together."""
+    settings, ranks = job.settings, job.ranks
+    model, trainer = set_up(job)
+    resumed_from = trainer.steps_done
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        export = Export(model.trainable, job.base, job.spec, job.spec.base_dtype(model.module.dtype), folder)
+        metrics = list(job.checkpoint.metrics) if job.checkpoint else []
+        if ranks.is_first:
+            export.write_settings_files(job.tokenizer, job.data.manifest.tokenizer)
+            check_out(settings, also=export.files())  # A model may bring files of any name.
+            write_metrics(job.out, metrics)  # An `out` that cannot be written fails now.
+            for name in settings.report_to:
+                stack.enter_context(tracking(name, job.out, settings.model_dump()))
+        _train(job, trainer, metrics)
+        result = _result(job, metrics, resumed_from)
+        _check_loss(result, settings.max_loss_increase)
+        trainer.optimizer.state.clear()
+        model.module.zero_grad()
+        export.write_weights(job.out, ranks, settings.sharding)
+    if ranks.is_first:
+        write_record(result, settings)
+    ranks.barrier()
+    return result
+
+
+def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
+    """The model and its trainer, as they are before the next step."""
+    settings, ranks, memory = job.settings, job.ranks, job.memory
+    recomputed = job.choose(memory.paths)[1].memory.recomputed_blocks
+    # One block is tried even where none is planned, since the memory may demand it later.
+    wanted = dataclasses.replace(
+        memory.paths, recomputed_blocks=recomputed or int(bool(settings.gradient_checkpointing))
+    )
+    for note in job.notes:
+        ranks.report(message=note)
+    model = build_model(job.base, job.spec, ranks, memory.dtype, wanted, settings.sharding == "fsdp", settings.seed)
+    trainer, notes = Trainer(job, model, SFT), list(model.notes)
+    optimizer = trainer.optimizer
+    if model.module.paths.compiled and isinstance(optimizer, StochasticAdamW) and (problem := optimizer.compile(ranks)):
+        notes.append(f"The optimizer is not compiled: {problem}.")
+    for note in notes:
+        ranks.report(message=note)
+    if ranks.count > 1:
+        trainer.agree_on_memory()
+    ranks.report(message=describe_choices(job.chosen(trainer.choices)))
+    set_seed(settings.seed + ranks.index)  # Equal weights, but different dropout.
+    if job.checkpoint:
+        restore(job.out, job.checkpoint, trainer.trained, optimizer, ranks)
+        trainer.steps_done = job.checkpoint.step
+        ranks.report(message=f"Resuming at step {trainer.steps_done}, on version {job.data.manifest.version}.")
+        _announce_new_schedule(job, trainer, job.checkpoint.metrics)
+    return model, trainer
+
+
+def _announce_new_schedule(job: Job, trainer: Trainer, metrics: Metrics) -> None:
+    step, last = trainer.steps_done, [line["learning_rate"] for line in metrics if "learning_rate" in line][-1]
+    if step < job.data.steps and not math.isclose(last, trainer.learning_rate(step - 1)):
+        job.ranks.report(
+            message=f"The schedule now spans {job.data.steps:,} steps, so the learning rate jumps from {last:.2g} "
+            f"to {trainer.learning_rate(step):.2g}."
+        )
+
+
+def _train(job: Job, trainer: Trainer, metrics: Metrics) -> None:
+    """The steps, with validation and checkpoints between them. It adds to `metrics`."""
+    settings, ranks, steps = job.settings, job.ranks, job.data.steps
+    stop_asked, stops = threading.Event(), False
+
+    def log(step: int, line: dict[str, float]) -> None:
+        if line:
+            if not metrics or metrics[-1]["step"] != step:
+                metrics.append({"step": step})
+            metrics[-1] |= line
+            ranks.report(advance=int("loss" in line), metrics={"step": step} | line)
+
+    def is_due(every: int) -> bool:
+        return trainer.steps_done == steps or trainer.steps_done % every == 0
+
+    def is_pause() -> bool:
+        nonlocal stops
+        saver.check()
+        stops = trainer.steps_done < steps and ranks.any(stop_asked.is_set())
+        return stops or is_due(settings.eval_every) or is_due(settings.checkpoint_every)
+
+    ranks.report(advance=trainer.steps_done, total=steps)
+    with on_sigterm(stop_asked.set), contextlib.closing(Saver(job.out, ranks, settings.keep_checkpoints)) as saver:
+        if not job.checkpoint:
+            log(0, trainer.validate())
+        with contextlib.closing(trainer.train(log, is_pause)) as pauses:
+            for _ in pauses:
+                step = trainer.steps_done
+                if is_due(settings.eval_every):
+                    log(step, trainer.validate())
+                if stops or is_due(settings.checkpoint_every):
+                    checkpoint = _checkpoint(job, trainer, metrics)
+                    saver.save(checkpoint, trainer.trained, trainer.optimizer, wait=stops or step == steps)
+                if stops:
+                    raise StoppedError(f"Stopped after step {step}, which is saved. Run the same command to go on.")
+
+
+def _checkpoint(job: Job, trainer: Trainer, metrics: Metrics) -> Checkpoint:
+    return Checkpoint(
+        step=trainer.steps_done,
+        settings=job.settings.model_dump(),
+        loader=job.data.loader_state(trainer.steps_done),
+        metrics=metrics,
+        model=job.spec,
+        base=job.base_weights,
+        choices=trainer.choices,
+    )
+
+
+def _result(job: Job, metrics: Metrics, resumed_from: int) -> TrainResult:
+    validation = [line["val_loss"] for line in metrics if "val_loss" in line]
+    return TrainResult(
+        steps=job.data.steps,
+        val_loss_before=validation[0] if validation else None,
+        val_loss=validation[-1] if validation else None,
+        train_loss=[line["loss"] for line in metrics if "loss" in line][-1],
+        resumed_from=resumed_from,
+        dataset=job.data.store.root,
+        dataset_version=job.data.manifest.version,
+        out=job.out.root,
+    )
+
+
+def _check_loss(result: TrainResult, max_increase: float) -> None:
+    before, after = result.val_loss_before, result.val_loss
+    if before is not None and after is not None and after - before > max(max_increase * before, _LEAST_LOSS_INCREASE):
+        raise SftError(
+            f"The validation loss rose from {before:.4g} to {after:.4g}, by more than max_loss_increase "
+            f"({max_increase:g}) allows, so no model is saved. The checkpoints are in {result.out}. Train into a new "
+            "--out with a lower --learning-rate, or run this again with a higher --max-loss-increase to save it anyway."
+        )
