@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import chunk, loader, prepare, scale, settings, train
+from benchmarks import chunk, loader, prepare, scale, settings, train, train_gpu
 from tests.servers import QUIET
 from tests.support import ROOT
 
@@ -24,7 +24,9 @@ BENCHMARKS = {
     "overlap": lambda folder, megabytes=500: settings.run_overlap(folder, int(megabytes)),
     "overlap-scale": lambda folder, megabytes=100: settings.run_overlap_scale(folder, int(megabytes)),
     "datatrove": lambda folder, megabytes=100: settings.run_datatrove(folder, int(megabytes)),
-    "train": lambda folder, weights="real": train.run(folder, weights),
+    "train": train.run,
+    "train-masters": train.run_masters,
+    "train-gpu": train_gpu.run,
     "train-memory": train.run_memory,
     "driver": lambda folder, rows=1_000_000: scale.run_driver(folder, int(rows)),
 }
