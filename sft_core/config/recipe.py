@@ -25,6 +25,7 @@ from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import Location, Settings, expecting, path_to_text, validate
 from sft_core.config.template import Template
 from sft_core.config.training import Training
+from sft_core.data.examples import COLUMNS
 from sft_core.errors import check_format
 
 RECIPE_FORMAT = 1
@@ -51,7 +52,7 @@ Side = Literal["train", "val"]
 MixBy = Literal["tokens", "trained-tokens"]
 ChunkLines = Annotated[PositiveInt | Literal["mixed"], expecting("a whole number from 1 up, or mixed")]
 CheckName = Literal["mojibake", "html", "loop", "echo", "refusal", "secret"]
-_SHARD_COLUMNS = ("input_ids", "labels", "length", "source", "origin", "group")
+_SHARD_COLUMNS = (*COLUMNS, "length", "source", "origin", "group")
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 """A name or a path. YAML reads the names of a table with no header as numbers."""
 _ColumnNames = Annotated[ColumnName | list[ColumnName], expecting("a column's name, or a list of them")]

@@ -6,6 +6,7 @@ import shutil
 import torch
 import transformers as tf
 
+from sft_core.train.trainer import Trainer
 from tests.support import BYTES
 
 SIZES = {
@@ -107,3 +108,21 @@ def loss_of(model, rows):
     counts = [int((labels[0, 1:] >= 0).sum()) for _, labels in pairs]
     losses = [model(ids, labels=labels).loss.item() for ids, labels in pairs]
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+def limit_memory(patch, tokens, from_step=0):
+    """A trainer's pass of more tokens runs out of memory, halfway back, when some gradients are made."""
+    forward_backward = Trainer.forward_backward
+
+    def limited(trainer, *arguments):
+        def fail(gradient):
+            if gradient.shape[:2].numel() > tokens and trainer.steps_done >= from_step:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        def watch(_, __, output):
+            output.register_hook(fail)
+
+        with trainer._module.model.model.layers[0].mlp.register_forward_hook(watch):
+            return forward_backward(trainer, *arguments)
+
+    patch.setattr(Trainer, "forward_backward", limited)

@@ -1,8 +1,6 @@
 """Trackers, the dry run, evaluation, other trainers, and what a run says when it cannot go on."""
 
-import http.server
 import json
-import os
 import shutil
 import sys
 import threading
@@ -22,9 +20,9 @@ from sft_core.train.checkpoint import tensor_files
 from sft_core.train.estimate import estimate
 from sft_core.train.evaluation import Evaluator
 from sft_core.train.model.load import PretrainedModel
-from tests.servers import serving
 from tests.support import BYTES, chat, chats, curve, messages_of, sft, write_jsonl
 from tests.train.families import load_as_saved, loss_of, save_family
+from tests.train.hub import serving_models
 
 
 @pytest.fixture(scope="module")
@@ -259,38 +257,12 @@ def test_a_model_with_code_of_its_own_needs_trust(tune, tmp_path, monkeypatch):
 
 
 def test_a_hub_outage_is_retried_and_the_revision_is_asked_for(family, tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    folder, asked, failures = Path(family("llama")), [], [99]
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def answer(self):
-            asked.append(self.path)
-            file = folder / os.path.basename(self.path)
-            failures[0] -= 1
-            data = file.read_bytes() if file.is_file() and failures[0] < 0 else b""
-            self.send_response(503 if failures[0] >= 0 else 200 if data else 404)
-            headers = {"X-Repo-Commit": "c" * 40, "ETag": f'"{len(data)}"', "Content-Length": len(data)}
-            for name, value in (
-                headers | ({} if data else {"X-Error-Code": "EntryNotFound"} if failures[0] < 0 else {})
-            ).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(data if self.command == "GET" else b"")
-
-        do_GET = do_HEAD = answer
-
-        def log_message(self, *_):
-            pass
-
-    with serving(Hub) as url:
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    with serving_models({"c" * 40: family("llama")}, tmp_path, monkeypatch) as hub:
+        hub.branches["v2"], hub.failures = "c" * 40, 99
         monkeypatch.setattr("time.sleep", lambda _: None)
         with pytest.raises(TransientError, match="HF_ENDPOINT"):
             PretrainedModel("a/b", "v2").config  # noqa: B018
-        failures[0] = 12  # More than the Hub's client tries by itself.
+        hub.failures = 12  # More than the Hub's client tries by itself.
         assert PretrainedModel("a/b", "v2").load(torch.float32).config.hidden_size == 32
-    assert "/a/b/resolve/v2/config.json" in asked
-    assert not [path for path in asked if "/main/" in path]
+    assert "/a/b/resolve/v2/config.json" in hub.asked
+    assert not [path for path in hub.asked if "/main/" in path]

@@ -1,11 +1,13 @@
 """Two ranks, sharded or not, against one."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from sft_core import Training
 from sft_core.train.launch import train
 from tests.support import BYTES, chats, curve
 from tests.train.families import load_as_saved
@@ -57,7 +59,7 @@ def test_a_checkpoint_resumes_on_any_ranks_and_each_holds_its_share(small, setti
         runs += [broken(f"to-{method}", method).model_copy(update={"sharding": "fsdp"})]
         runs += [make(f"from-{method}", method, sharding="fsdp"), make(f"whole-{method}", method)]
     runs += [make(f"bf16-{method}", method, sharding="fsdp", precision="bf16") for method in METHODS]
-    sizes = run_on_ranks([small.url] * len(runs), runs, tmp_path)
+    sizes = [[rank.bytes for rank in seen] for seen in run_on_ranks([small.url] * len(runs), runs, tmp_path)]
     for method, (_, sharded, whole) in zip(METHODS, (sizes[:3], sizes[3:6]), strict=True):
         assert sharded == pytest.approx([size / PROCESSES for size in whole], rel=0.02)
         assert train(small.url, None, broken(f"from-{method}", method)).resumed_from == 3
@@ -65,3 +67,74 @@ def test_a_checkpoint_resumes_on_any_ranks_and_each_holds_its_share(small, setti
             assert curve(tmp_path / f"{way}-{method}") == pytest.approx(expected[method], abs=1e-3)
             assert len(list((tmp_path / f"{way}-{method}").glob("model.safetensors*"))) == 1
         assert curve(tmp_path / f"bf16-{method}") == pytest.approx(expected[method], rel=0.03)
+
+
+@pytest.fixture(scope="module")
+def troubled(small, family, tmp_path_factory):
+    """Runs of two passes a rank or more, by name: what each rank saw, and the settings. `alone` had one process."""
+    folder = tmp_path_factory.mktemp("troubled")
+    same = {"model": family("llama"), "max_steps": 3, "global_batch_size": 16, "learning_rate": 1e-3}
+    same |= {"precision": "fp32", "microbatch_tokens": 400, "checkpoint_every": 2}
+    lean, fsdp = {"master_weights": "bf16", "precision": "bf16"}, {"sharding": "fsdp"}
+    cases = {
+        "ddp": ({}, "little memory"),
+        "fsdp": (fsdp, "little memory"),
+        "deferred": (fsdp, None),
+        "each pass": (fsdp, "no room to defer"),
+        "lean ddp": (lean, None),
+        "lean fsdp": (lean | fsdp, None),
+        "no kernel": (fsdp | {"precision": "auto"}, "no kernel"),
+        "failed": ({}, "no memory at step 3"),
+    }
+    runs = {name: Training(out=folder / name, **same | more) for name, (more, _) in cases.items()}
+    troubles = {name: trouble for name, (_, trouble) in cases.items()}
+    seen = run_on_ranks([small.url] * len(runs), runs.values(), folder, troubles)
+    alone = train(small.url, None, Training(out=folder / "alone", **same)).out
+
+    def check(name, tolerance=1e-4):
+        """What each rank saw of a run, whose curves must be those of one process."""
+        for metric in ("loss", "grad_norm") if tolerance else ():
+            assert curve(folder / name, metric) == pytest.approx(curve(alone, metric), rel=tolerance)
+        return dict(zip(runs, seen, strict=True))[name]
+
+    check.runs = runs
+    return check
+
+
+several_ranks = pytest.mark.skipif(PROCESSES < 2, reason="needs two GPUs, or none")
+
+
+@several_ranks
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_ranks_agree_before_step_1_on_a_pass_that_fits_the_smallest(troubled, name):
+    said = troubled(name)[0].said
+    assert "ran out of memory" in said
+    assert int(re.search(r"microbatch_tokens: (\d+)", said)[1]) <= 200
+
+
+@several_ranks
+def test_ddp_holds_its_gradients_once_while_it_accumulates(troubled):
+    assert [rank.buffers for rank in troubled("ddp")] == [1, 1], "all are views of DDP's one bucket"
+
+
+@several_ranks
+def test_fsdp_reduces_once_a_step_unless_the_memory_forbids(troubled):
+    once, often = troubled("deferred")[0].reductions, troubled("each pass")[0].reductions
+    assert once == 3, "two blocks, and the rest"
+    assert often >= 2 * once
+
+
+def test_bf16_masters_follow_fp32_on_any_ranks_and_replicas_stay_equal(troubled):
+    troubled("lean fsdp", 0.03)
+    assert len({rank.weights for rank in troubled("lean ddp", 0.03)}) == 1
+
+
+def test_a_fast_path_that_fails_on_one_sharded_rank_is_turned_off_on_all(troubled):
+    assert "Variable-length attention is off: it failed" in troubled("no kernel", 0.03)[0].said
+
+
+@several_ranks
+def test_ranks_that_run_out_of_memory_later_leave_a_run_that_resumes(troubled, small):
+    assert "in step 3. Run it again with --microbatch-tokens 200" in troubled("failed", None)[0].error
+    assert train(small.url, None, troubled.runs["failed"]).resumed_from == 2
+    troubled("failed")
