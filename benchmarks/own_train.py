@@ -18,9 +18,10 @@ if __name__ == "__main__":
     url, settings, *rounding = sys.argv[1:]
     if rounding:
         optim.round_stochastically = lambda values, _: values.bfloat16()
-    progress.listen(lambda event: print(event.message, file=sys.stderr))
+    notes = []
+    progress.listen(lambda event: notes.append(event.message))
     job = plan_job(url, None, Training(**json.loads(settings)), Ranks())
-    model, trainer = set_up(job)
+    _, trainer = set_up(job)
     lines, before = [], trainer.validate()
     list(trainer.train(lambda _, line: lines.append(line), lambda: trainer.steps_done == job.data.steps))
     state = [tensor for values in trainer.optimizer.state.values() for tensor in values.values()]
@@ -34,6 +35,6 @@ if __name__ == "__main__":
         "mfu": sum(line["mfu"] * line["tokens"] / line["tokens_per_second"] for line in lines[1:]) / seconds,
         "val_losses": [found["val_loss"] for found in (before, trainer.validate()) if found],
         "bytes_per_parameter": held / sum(parameter.numel() for parameter in trainer.trained.values()),
-        "notes": model.notes,
+        "notes": notes,
     }
     print(json.dumps(figures))

@@ -84,7 +84,9 @@ def run(folder: Path) -> Iterator[str]:
 def run_masters(folder: Path) -> Iterator[str]:
     """The base model learns ChatML and GSM8K, so that its loss has far to fall."""
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        records = read_jsonl(SHARED / "data" / "messages_gsm8k_en.jsonl.gz")[:120] if SHARED.is_dir() else _chats(folder)
+        records = (
+            read_jsonl(SHARED / "data" / "messages_gsm8k_en.jsonl.gz")[:120] if SHARED.is_dir() else _chats(folder)
+        )
         url = make_dataset(Path(name), records, _BASE, template="chatml", val_fraction=0.25)
         same, bf16 = {"max_steps": 40, "batch_size": 2, "learning_rate": 2e-5}, {"master_weights": "bf16"}
         yield "master weights of SmolLM2-135M, 40 steps at 2e-5"

@@ -1,6 +1,7 @@
 """`sft train` against TRL on one GPU, on models of real shapes with random weights. It downloads nothing."""
 
 import importlib.util
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -34,16 +35,17 @@ CASES = (
     # The model, its steps, our settings, and the tokens of a pass that TRL fits in 80 GB with nothing recomputed.
     ("1B", 12, {"master_weights": "bf16", "compile": True}, 24_000),
     ("8B", 6, {"lora_rank": 16, "compile": True}, 5_000),
-    ("8B", 3, {"master_weights": "bf16"}, None),
+    ("8B", 3, {}, None),
 )
 
 
 def run(folder: Path) -> Iterator[str]:
     """With no GPU it runs tiny models, which shows only that it works."""
     has_gpu, has_liger = torch.cuda.is_available(), importlib.util.find_spec("liger_kernel") is not None
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # As `sft train` does, for both sides.
     step_tokens = STEP_TOKENS if has_gpu else STEP_TOKENS // 20
     where = torch.cuda.get_device_name() if has_gpu else "a CPU, with tiny models"
-    yield f"train on {where}, {step_tokens:,} tokens a step; TRL padding-free, {'with' if has_liger else 'without'} Liger"
+    yield f"train on {where}, {step_tokens:,} tokens a step; TRL padding-free{', with Liger' * has_liger}"
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         url = make_dataset(scratch, list(islice(corpus.chats(), 3000)), BYTES, template="plain", max_reject_fraction=1)
@@ -60,6 +62,7 @@ def run(folder: Path) -> Iterator[str]:
             ours = run_ours(url, model, global_batch_size=passes * in_a_pass, **same | settings)
             yield f"  {size} {settings}: sft {ours}, {ours.figures['mfu']:.0%} of the peak"
             yield from (f"    {note}" for note in ours.figures["notes"])
+            assert min(ours.figures["losses"]) < ours.figures["losses"][0], "the loss does not fall"
             if peer_tokens:
                 theirs = run_trl(
                     url,

@@ -4,6 +4,7 @@ Their epochs left out the rows that did not fill a batch: the 19 training rows o
 """
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from safetensors.torch import load_file
 
 from sft_core import SftError, Training, open_dataset, with_loader
 from sft_core.store.sealed import seal, unseal
+from sft_core.train.distributed import Ranks
 from sft_core.train.evaluation import Evaluator
+from sft_core.train.job import plan_job
 from sft_core.train.launch import train
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.record import finished_run
+from sft_core.train.run import set_up
 from tests.support import ROOT, curve, stored_rows
 
 STORED = ROOT / "tests" / "stored"
@@ -151,3 +155,41 @@ def test_a_trainer_checkpoint_in_a_later_epoch_resumes_on_its_next_batch(enter, 
     trainer.train(resume_from_checkpoint=checkpoint)
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     assert losses == pytest.approx(stored["trainer_losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["lean", "lora"])
+def test_a_checkpoint_of_format_3_resumes_to_the_same_loss(enter, method):
+    enter("format-1")
+    shutil.copytree(STORED / "checkpoint-format-3", "three")
+    expected = json.loads(Path("three/expected.json").read_text())[method]
+    result = train("dataset", None, Training(**expected["training"]))
+    tolerance = 2e-3 if method == "lean" else 1e-4  # Processors round bf16 differently.
+    assert (result.resumed_from, result.val_loss) == (2, pytest.approx(expected["val_loss"], rel=tolerance))
+
+
+@pytest.mark.parametrize("release", ["format-1", "90538a5"])
+def test_a_resumed_run_has_the_stored_weights_and_moments_and_saves_them_as_format_3(enter, release):
+    settings = Training(**enter(release)["training"] | {"max_steps": 12})
+    step = max(int(path.name[5:]) for path in Path("run/checkpoints").iterdir())
+    folder = Path(f"run/checkpoints/step-{step:08d}")
+    _, trainer = set_up(plan_job("dataset", None, settings, Ranks()))
+    name, parameter = next(iter(trainer.trained.items()))
+    if release == "format-1":
+        stored = torch.load(folder / "state.pt", weights_only=True)
+        weight, moment = stored["model"][name], stored["optimizer"]["state"][0]["exp_avg_sq"]
+    else:
+        index = json.loads((folder / "checkpoint.json").read_text())["tensors"]
+
+        def read(chunk):
+            data = bytearray((folder / chunk["file"]).read_bytes())
+            return torch.frombuffer(data[chunk["start"] :][: 4 * math.prod(chunk["sizes"])], dtype=torch.float32)
+
+        weight, moment = (
+            torch.cat([*map(read, index[f"{kind}/{name}"]["chunks"])]) for kind in ("model", "exp_avg_sq")
+        )
+    state = trainer.optimizer.state[parameter]
+    assert torch.equal(parameter.flatten().cpu(), weight.flatten())
+    assert (torch.equal(state["exp_avg_sq"].flatten().cpu(), moment.flatten()), state["step"]) == (True, step)
+    train("dataset", None, settings)
+    assert json.loads(Path("run/checkpoints/step-00000012/checkpoint.json").read_text())["format"] == 3
+    assert train("dataset", None, settings.model_copy(update={"max_steps": 13})).resumed_from == 12

@@ -17,10 +17,10 @@ _STEPS_READ = 200
 def estimate(url: str, version: str | None, settings: Training) -> Estimate:
     job = plan_job(url, version, settings, Ranks(count=settings.nproc))
     memory, choices = job.choose(job.expected_paths)
-    layout = Layout(job.expected_paths.supports_packing, choices.memory.microbatch_tokens, settings.batch_size)
+    layout = Layout(job.expected_paths.supports_packing, choices.plan.microbatch_tokens, settings.batch_size)
     first, later = _largest_passes(job, layout)
     # The optimizer has no state until the end of the first step, which tells in a run of a few steps.
-    moments = [memory.parts(choices.memory, first) | {"optimizer": 0}, memory.parts(choices.memory, later)]
+    moments = [memory.parts(choices.plan, first) | {"optimizer": 0}, memory.parts(choices.plan, later)]
     parts = max(moments, key=lambda moment: sum(moment.values()))
     if job.ranks.device.type == "cpu":
         parts["program"] = psutil.Process().memory_info().rss

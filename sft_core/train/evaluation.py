@@ -62,7 +62,7 @@ class Evaluator:
             master_weights="bf16" if dtype == torch.bfloat16 else "fp32",
             vocab_size=size_to_grow_to(vocabulary, store, manifest, ranks),
         )
-        self._module = build_model(base, spec, ranks, dtype).module.eval()
+        self._module = build_model(base, spec, ranks, dtype, frozen=True).module.eval()
         model = self._module.model
         own = model.generation_config.eos_token_id
         self._stops = sorted({*manifest.tokenizer.stop_ids, *(own if isinstance(own, list) else [own])} - {None})
@@ -107,7 +107,7 @@ class Evaluator:
         batch = collate([{"input_ids": question.prompt, "labels": question.prompt} for question in questions])
         inputs = {name: batch[name].to(self._ranks.device) for name in ("input_ids", "attention_mask")}
         room = min(room, limit - width) if limit and limit > width else room
-        with self._module.computing():
+        with self._module.quick_products():
             outputs = model.generate(**inputs, max_new_tokens=room, do_sample=False, use_cache=True)[:, width:]
         for question, ids in zip(questions, outputs.tolist(), strict=True):
             ids = ids[: question.room]

@@ -1,6 +1,7 @@
 """What a run will do, found without loading any weights: its data, its model, its memory, and where it resumes."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ class Job:
     data: TrainingData
     tokenizer: Any
     base: PretrainedModel
-    base_weights: BaseWeights
+    commit: str | None
     spec: ModelSpec
     memory: MemoryModel
     """With the fast paths that the run will try."""
@@ -57,19 +58,25 @@ class Job:
     checkpoint: Checkpoint | None
     notes: list[str]
 
+    @functools.cached_property
+    def base_weights(self) -> BaseWeights:
+        """This reads a folder's weights, so a dry run asks only if it would resume. All ranks ask together."""
+        fingerprint = self.base.fingerprint() if self.ranks.is_first else None
+        return BaseWeights(commit=self.commit, fingerprint=self.ranks.gather(fingerprint)[0])
+
     def choose(self, paths: FastPaths) -> tuple[MemoryModel, Choices]:
         """What `auto` comes to with these fast paths. A resumed run keeps what it had."""
         useful = useful_tokens(self.base.config, paths, self.ranks.device)
         memory = dataclasses.replace(self.memory, paths=paths, step_tokens=min(self.memory.step_tokens, useful))
         kept = _kept_choices(self.checkpoint, self.settings, self.ranks)
-        plan = kept.memory if kept else memory.plan(self.budget)
-        return memory, Choices(hardware=_hardware(self.ranks), memory=plan, compiled=paths.compiled)
+        plan = kept.plan if kept else memory.plan(self.budget)
+        return memory, Choices(hardware=_hardware(self.ranks), plan=plan, compiled=paths.compiled)
 
     def chosen(self, choices: Choices) -> dict[str, int | str | bool]:
         """By the names of the settings."""
-        recomputed, blocks = choices.memory.recomputed_blocks, self.memory.size.blocks
+        recomputed, blocks = choices.plan.recomputed_blocks, self.memory.size.blocks
         return {
-            "microbatch_tokens": choices.memory.microbatch_tokens,
+            "microbatch_tokens": choices.plan.microbatch_tokens,
             "gradient_checkpointing": f"{recomputed} of {blocks} blocks" if 0 < recomputed < blocks else recomputed > 0,
             "compile": choices.compiled,
             "master_weights": self.spec.master_weights,
@@ -93,9 +100,6 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     )
     commit = (found and found.commit_of(settings)) or ranks.gather(base.commit())[0]
     base = base.at(commit)
-    base_weights = BaseWeights(
-        commit=commit, fingerprint=ranks.gather(ranks.is_first and base.fingerprint())[0] or None
-    )
 
     tokenizer = Dataset(store, manifest).tokenizer()
     _check_supported(base, settings, ranks.device)
@@ -104,11 +108,10 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     checkpoint = found.read(vocabulary) if found else None
     data = open_data(store, manifest, settings, ranks, found.step if found else 0, checkpoint and checkpoint.loader)
     if checkpoint:
-        _check_resumable(checkpoint, settings, data, base_weights, is_version_named=version is not None)
+        _check_resumable(checkpoint, settings, data, is_version_named=version is not None)
         spec = checkpoint.model
     else:
         spec = ModelSpec.of(settings, vocabulary.special_ids, size_to_grow_to(vocabulary, store, manifest, ranks))
-        spec = spec.model_copy(update={"master_weights": "bf16"}) if settings.master_weights == "bf16" else spec
     base = dataclasses.replace(base, as_causal_lm=spec.as_causal_lm)
 
     skeleton = make_trainable(base.skeleton(torch.float32), base, spec)
@@ -124,9 +127,13 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     expected = memory.paths
     if recurrent_mixers(skeleton.model.get_decoder()):
         expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False)
-    return Job(
-        settings, ranks, out, data, tokenizer, base, base_weights, spec, memory, expected, budget, checkpoint, notes
-    )
+    job = Job(settings, ranks, out, data, tokenizer, base, commit, spec, memory, expected, budget, checkpoint, notes)
+    if checkpoint and checkpoint.base.fingerprint not in (None, job.base_weights.fingerprint):
+        raise SftError(
+            f"The weights in {base.name} are not those that the run in {out.root} began with. "
+            "Restore them, or use a new --out."
+        )
+    return job
 
 
 def _memory_model(
@@ -155,7 +162,7 @@ def _memory_model(
         processes=ranks.count,
         master_dtype=spec.master_dtype,
         dtype=dtype,
-        paths=dataclasses.replace(paths, compiled=compiled),
+        paths=dataclasses.replace(paths, compiled=compiled, can_recompute=bool(settings.gradient_checkpointing)),
         is_quantized=spec.load_in_4bit or bool(base.quantization),
         has_eager_attention=skeleton.config.get_text_config()._attn_implementation == "eager",
         longest_row=manifest.longest_row,
@@ -179,12 +186,8 @@ def _hardware(ranks: Ranks) -> str:
     return f"{ranks.count} × {ranks.gather(name)[0]}"
 
 
-def _check_resumable(
-    checkpoint: Checkpoint, settings: Training, data: TrainingData, weights: BaseWeights, is_version_named: bool
-) -> None:
+def _check_resumable(checkpoint: Checkpoint, settings: Training, data: TrainingData, is_version_named: bool) -> None:
     changed = resuming.changed_settings(checkpoint, settings)
-    if not changed and checkpoint.base.fingerprint not in (None, weights.fingerprint):
-        changed.append(f"the weights in {settings.model} are not those that it began with")
     changed += differences(checkpoint.loader, data.train.state_dict())
     if checkpoint.step > data.steps:
         changed.append(f"it has done {checkpoint.step} steps, and this run has {data.steps}")
@@ -214,6 +217,6 @@ def _notes(base: PretrainedModel, spec: ModelSpec, memory: MemoryModel) -> Itera
     if not has_own_tokenizer(base):
         yield f"{base.name} has no tokenizer, so only its size is checked."
     if spec.vocab_size:
-        yield f"Resized the embeddings to {spec.vocab_size:,} tokens."
+        yield f"The embeddings are resized to {spec.vocab_size:,} tokens."
     if memory.is_quantized and (share := memory.size.quantizable / memory.size.frozen) < 0.5:
         yield f"Only {share:.0%} of the weights are in 4 bits: bitsandbytes leaves fused experts and embeddings whole."

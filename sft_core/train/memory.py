@@ -17,14 +17,14 @@ import torch
 
 from sft_core.config.training import Training
 from sft_core.train.batching import PackedBatch
-from sft_core.train.model.loss_module import FastPaths
+from sft_core.train.model.loss_module import CPU_TOKENS, FastPaths
 from sft_core.train.model.size import ModelSize
 from sft_core.train.objectives.head import chunk_targets
 
 T = TypeVar("T")
 _USABLE = 0.92
 """The rest is for the allocator's gaps, and for what the estimate misses."""
-_ENOUGH_TOKENS = {"cpu": 512, "cuda": 2048}
+_ENOUGH_TOKENS = {"cpu": CPU_TOKENS, "cuda": 2048}
 """A smaller pass leaves the device idle, which costs more than recomputing does."""
 _CUDA_BYTES = 10**9
 """The context, and the workspaces of cuBLAS and NCCL."""
@@ -62,7 +62,8 @@ class MemoryModel:
 
     def plan(self, budget: float) -> MemoryPlan:
         """Recompute as little as lets a pass keep the device busy. Then make the passes as large as fits."""
-        asked, recompute = self.settings.microbatch_tokens, self.settings.gradient_checkpointing
+        asked = self.settings.microbatch_tokens
+        recompute = self.paths.can_recompute and self.settings.gradient_checkpointing
         enough = min(_ENOUGH_TOKENS[self.device.type], self.step_tokens) if asked == "auto" else asked
         counts = range(self.size.blocks + 1) if recompute == "auto" else [self.size.blocks * recompute]
         plans = [MemoryPlan(enough, count) for count in counts]
@@ -81,17 +82,18 @@ class MemoryModel:
 
     def smaller(self, plan: MemoryPlan, largest: PackedBatch) -> MemoryPlan | None:
         """The plan to try after the largest pass of a step did not fit. None if nothing is left to give up."""
-        tokens, has_rows_to_split = largest.input_ids.numel(), largest.example_count > 1
-        if (plan.reduce_once or plan.keep_gathered) and not (
-            has_rows_to_split and tokens > _ENOUGH_TOKENS[self.device.type]
-        ):
-            return dataclasses.replace(plan, keep_gathered=False, reduce_once=plan.reduce_once and plan.keep_gathered)
-        if has_rows_to_split:
-            return dataclasses.replace(plan, microbatch_tokens=min(tokens, plan.microbatch_tokens) * 2 // 3)
-        if self.settings.gradient_checkpointing == "auto" and plan.recomputed_blocks < self.size.blocks:
+        tokens = largest.input_ids.numel()
+        fewer_tokens = dataclasses.replace(plan, microbatch_tokens=min(tokens, plan.microbatch_tokens) * 2 // 3)
+        if largest.example_count > 1 and (self.device.type == "cpu" or tokens > _ENOUGH_TOKENS["cuda"]):
+            return fewer_tokens
+        if plan.keep_gathered:
+            return dataclasses.replace(plan, keep_gathered=False)
+        if plan.reduce_once:
+            return dataclasses.replace(plan, reduce_once=False)
+        if self.paths.can_recompute and plan.recomputed_blocks < self.size.blocks:
             more = plan.recomputed_blocks + -(-self.size.blocks // 4)
             return dataclasses.replace(plan, recomputed_blocks=min(more, self.size.blocks))
-        return None
+        return fewer_tokens if largest.example_count > 1 else None
 
     def fits(self, plan: MemoryPlan, budget: float) -> bool:
         tokens = max(plan.microbatch_tokens, self.longest_row)
@@ -137,8 +139,8 @@ class MemoryModel:
 
     def _working_bytes(self, plan: MemoryPlan) -> float:
         size, width = self.size, self.dtype.itemsize
-        # The gradient of the output layer is summed in fp32, beside one more of its size.
-        working: float = 2 * 4 * size.head
+        # The gradient of a trained output layer is summed in fp32, beside one more of its size.
+        working: float = 0 if self.settings.lora_rank else 2 * 4 * size.head
         if self._shards > 1:  # What is gathered, with its gradients and the buffers that carry both.
             working += (4 + width) * (size.outside_blocks + 2 * size.largest_block)
             working += plan.reduce_once * 4 * size.trained + plan.keep_gathered * width * (size.trained + size.frozen)

@@ -78,7 +78,7 @@ class StochasticAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _trial(self, update: Callable[..., None]) -> torch.Tensor:
-        noise = [_noise(number, 999, self._device) for number in range(7)]
+        noise = [_noise(number, self._chunk, self._device) for number in range(7)]
         tensors = [(bits / 2**16 + 0.5).bfloat16() for bits in noise[:4]]
         update(*tensors, *noise[4:], self._scalars({"lr": 0.1, "weight_decay": 0.5}, 9))
         return torch.cat(tensors)

@@ -1,7 +1,6 @@
 """A run from its plan to its saved model: all that happens between the steps."""
 
 import contextlib
-import dataclasses
 import math
 import tempfile
 import threading
@@ -13,7 +12,7 @@ from sft_core.data.results import TrainResult
 from sft_core.errors import SftError, StoppedError
 from sft_core.train.checkpoint.resuming import restore
 from sft_core.train.checkpoint.saving import Saver
-from sft_core.train.checkpoint.state import Checkpoint
+from sft_core.train.checkpoint.state import BaseWeights, Checkpoint
 from sft_core.train.job import Job, describe_choices
 from sft_core.train.metrics import Metrics, write_metrics
 from sft_core.train.model.build import BuiltModel, build_model
@@ -32,6 +31,7 @@ _LEAST_LOSS_INCREASE = 0.1
 def run_job(job: Job) -> TrainResult:
     """Train, and save the model. All ranks call this together."""
     settings, ranks = job.settings, job.ranks
+    base_weights = job.base_weights  # Taken now, while they are those that will be loaded.
     model, trainer = set_up(job)
     resumed_from = trainer.steps_done
     with contextlib.ExitStack() as stack:
@@ -44,7 +44,7 @@ def run_job(job: Job) -> TrainResult:
             write_metrics(job.out, metrics)  # An `out` that cannot be written fails now.
             for name in settings.report_to:
                 stack.enter_context(tracking(name, job.out, settings.model_dump()))
-        _train(job, trainer, metrics)
+        _train(job, trainer, metrics, base_weights)
         result = _result(job, metrics, resumed_from)
         _check_loss(result, settings.max_loss_increase)
         trainer.optimizer.state.clear()
@@ -59,14 +59,11 @@ def run_job(job: Job) -> TrainResult:
 def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
     """The model and its trainer, as they are before the next step."""
     settings, ranks, memory = job.settings, job.ranks, job.memory
-    recomputed = job.choose(memory.paths)[1].memory.recomputed_blocks
-    # One block is tried even where none is planned, since the memory may demand it later.
-    wanted = dataclasses.replace(
-        memory.paths, recomputed_blocks=recomputed or int(bool(settings.gradient_checkpointing))
-    )
     for note in job.notes:
         ranks.report(message=note)
-    model = build_model(job.base, job.spec, ranks, memory.dtype, wanted, settings.sharding == "fsdp", settings.seed)
+    model = build_model(
+        job.base, job.spec, ranks, memory.dtype, memory.paths, settings.sharding == "fsdp", settings.seed
+    )
     trainer, notes = Trainer(job, model, SFT), list(model.notes)
     optimizer = trainer.optimizer
     if model.module.paths.compiled and isinstance(optimizer, StochasticAdamW) and (problem := optimizer.compile(ranks)):
@@ -94,7 +91,7 @@ def _announce_new_schedule(job: Job, trainer: Trainer, metrics: Metrics) -> None
         )
 
 
-def _train(job: Job, trainer: Trainer, metrics: Metrics) -> None:
+def _train(job: Job, trainer: Trainer, metrics: Metrics, base_weights: BaseWeights) -> None:
     """The steps, with validation and checkpoints between them. It adds to `metrics`."""
     settings, ranks, steps = job.settings, job.ranks, job.data.steps
     stop_asked, stops = threading.Event(), False
@@ -125,20 +122,20 @@ def _train(job: Job, trainer: Trainer, metrics: Metrics) -> None:
                 if is_due(settings.eval_every):
                     log(step, trainer.validate())
                 if stops or is_due(settings.checkpoint_every):
-                    checkpoint = _checkpoint(job, trainer, metrics)
+                    checkpoint = _checkpoint(job, trainer, metrics, base_weights)
                     saver.save(checkpoint, trainer.trained, trainer.optimizer, wait=stops or step == steps)
                 if stops:
                     raise StoppedError(f"Stopped after step {step}, which is saved. Run the same command to go on.")
 
 
-def _checkpoint(job: Job, trainer: Trainer, metrics: Metrics) -> Checkpoint:
+def _checkpoint(job: Job, trainer: Trainer, metrics: Metrics, base_weights: BaseWeights) -> Checkpoint:
     return Checkpoint(
         step=trainer.steps_done,
         settings=job.settings.model_dump(),
         loader=job.data.loader_state(trainer.steps_done),
         metrics=metrics,
         model=job.spec,
-        base=job.base_weights,
+        base=base_weights,
         choices=trainer.choices,
     )
 

@@ -4,7 +4,6 @@ A step only queues work for the device, and reads nothing back. Its loss is logg
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
@@ -29,6 +28,7 @@ from sft_core.train.optim import make_optimizer, rate_factor
 
 STEPS_AHEAD = {"cpu": 0, "cuda": 1}
 """How many steps the host may queue before it reads a loss."""
+Log = Callable[[int, dict[str, float]], None]
 
 
 class Batch(NamedTuple):
@@ -39,21 +39,28 @@ class Batch(NamedTuple):
     microbatches: list[PackedBatch]
 
 
+class _Unread(NamedTuple):
+    figures: StepFigures
+    started: Moment
+    items: Items
+
+
+class _NotFiniteError(Exception):
+    pass
+
+
 class Trainer:
+    """Updates a built model, by an objective, on a job's batches."""
+
     def __init__(self, job: Job, model: BuiltModel, objective: Objective) -> None:
         self._job, self._settings, self._ranks = job, job.settings, job.ranks
-        self._module, self._called, self._objective = model.module, model.called, objective
+        self._module, self._wrapped, self._objective = model.module, model.wrapped, objective
         self.trained = model.trainable.trained()
         self.optimizer = make_optimizer(self.trained, job.settings.weight_decay)
         self.steps_done = 0
         self._has_diverged = torch.zeros((), device=job.ranks.device)
         self._memory, self.choices = job.choose(model.module.paths)
-        if not model.module.paths.recomputed_blocks:  # The probes did not allow it.
-            self._memory = dataclasses.replace(
-                self._memory, settings=job.settings.model_copy(update={"gradient_checkpointing": False})
-            )
-            self.choices.memory = dataclasses.replace(self.choices.memory, recomputed_blocks=0)
-        self._follow(self.choices.memory)
+        self._follow(self.choices.plan)
 
     def step(self, batch: Batch) -> StepFigures:
         """One update. The loss is a mean over the global batch, however that is split among ranks and passes."""
@@ -77,7 +84,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
-        parallel.clear_gradients(self._called)
+        parallel.clear_gradients(self._wrapped)
         self.steps_done += 1
 
         on_host = torch.stack([loss, norm])
@@ -87,13 +94,13 @@ class Trainer:
 
     def forward_backward(self, batches: list[PackedBatch], scale: float) -> torch.Tensor:
         """Add the gradients of `scale` times the batches' summed loss, and give that sum."""
-        plan, total = self.choices.memory, torch.zeros((), device=self._ranks.device)
+        plan, total = self.choices.plan, torch.zeros((), device=self._ranks.device)
         for number, batch in enumerate(batches, 1):
             accumulating = parallel.accumulating(
-                self._called, number == len(batches), plan.reduce_once, plan.keep_gathered
+                self._wrapped, number == len(batches), plan.reduce_once, plan.keep_gathered
             )
-            with accumulating, self._module.computing():
-                loss = sum(self._called(batch, self._objective))
+            with accumulating, self._module.quick_products():
+                loss = sum(self._wrapped(batch, self._objective))
                 (loss * scale).backward()
             total += loss.detach()
         return total
@@ -103,37 +110,35 @@ class Trainer:
         peak = settings.learning_rate or (2e-4 if settings.lora_rank else 2e-5)
         return peak * rate_factor(steps_done, self._job.data.steps, settings.schedule, settings.warmup_fraction)
 
-    def train(
-        self, log: Callable[[int, dict[str, float]], None], is_pause: Callable[[], bool]
-    ) -> Generator[None, None, None]:
+    def train(self, log: Log, is_pause: Callable[[], bool]) -> Generator[None, None, None]:
         """Take the steps that are left. It yields, with all figures logged, after each for which `is_pause` holds."""
-        device, peak = self._ranks.device, peak_flops(self._ranks.device, self._module.dtype)
-        unread: deque[tuple[StepFigures, Moment, Items]] = deque()
-        started, diverged = Moment(device), None
+        device, unread = self._ranks.device, deque[_Unread]()
+        peak_flops(device, self._module.dtype)  # It may be measured, which must not count as part of a step.
         while self.steps_done < self._job.data.steps:
-            with self._rest_of_epoch() as batches:
-                for batch in batches:
-                    figures = self.step(batch)
-                    unread.append((figures, started, batch.items))
-                    started, pauses = figures.ended, is_pause()
-                    while not diverged and len(unread) > (0 if pauses else STEPS_AHEAD[device.type]):
-                        figures, since, items = unread.popleft()
-                        line = figures.read(since, peak)
-                        if math.isfinite(line["loss"] + line["grad_norm"]):
-                            log(figures.step, line)
-                        else:
-                            diverged = figures.step, items, "gradient" if math.isfinite(line["loss"]) else "loss"
-                    if diverged:
-                        break
-                    if pauses:
-                        yield
-                        started = Moment(device)
-            if diverged:
-                raise self._not_finite(*diverged)
+            try:
+                with self._rest_of_epoch() as batches:
+                    for batch in batches:
+                        started = unread[-1].figures.ended if unread else Moment(device)
+                        unread.append(_Unread(self.step(batch), started, batch.items))
+                        pauses = is_pause()
+                        while len(unread) > (0 if pauses else STEPS_AHEAD[device.type]):
+                            self._log(unread.popleft(), log)
+                        if pauses:
+                            yield
+            except _NotFiniteError as error:  # Only now is the loader free to name the rows.
+                raise self._explain(*error.args) from None
+
+    def _log(self, unread: _Unread, log: Log) -> None:
+        line = unread.figures.read(unread.started, peak_flops(self._ranks.device, self._module.dtype))
+        if not math.isfinite(line["loss"] + line["grad_norm"]):
+            raise _NotFiniteError(
+                unread.figures.step, unread.items, "gradient" if math.isfinite(line["loss"]) else "loss"
+            )
+        log(unread.figures.step, line)
 
     def validate(self) -> dict[str, float]:
         """`val_loss`, and that of each source if there are several. Empty with no validation rows."""
-        data, layout = self._job.data, self._layout(self.choices.memory)
+        data, layout = self._job.data, self._layout(self.choices.plan)
         sums = {
             source: validation.summed_loss(self._module, self._objective, loader, layout, self._ranks)
             for source, loader in data.val.items()
@@ -153,7 +158,7 @@ class Trainer:
         """Try the largest pass on every rank, and shrink the plan until it fits on all. A step cannot be redone."""
         vocab_size, longest = self._module.model.config.get_text_config().vocab_size, self._memory.longest_row
         while True:
-            plan, layout = self.choices.memory, self._layout(self.choices.memory)
+            plan, layout = self.choices.plan, self._layout(self.choices.plan)
             tokens = max(plan.microbatch_tokens, longest)
             rows = -(-tokens // longest)
             lengths = [longest] + [(tokens - longest) // max(rows - 1, 1)] * (rows - 1)
@@ -166,20 +171,20 @@ class Trainer:
         device, idle = self._ranks.device, idle_batch(self._module.layout(), self._ranks.device)
 
         def try_passes() -> torch.Tensor:
-            optimizer_bytes = self._memory.parts(self.choices.memory, 0)["optimizer"]
+            optimizer_bytes = self._memory.parts(self.choices.plan, 0)["optimizer"]
             ballast = torch.empty(optimizer_bytes, dtype=torch.uint8, device=device)  # The state that is yet to come.
-            self.forward_backward([idle, largest.to(device), idle], scale=1)  # The first leaves its gradients.
+            self.forward_backward([idle, largest.to(device), idle], 1)  # The first leaves its gradients.
             return ballast
 
-        with parallel.in_isolation(self._called):
+        with parallel.in_isolation(self._wrapped):
             return unless_out_of_memory(try_passes) is not None
 
     def _forward_backward_in_memory(self, batch: Batch, scale: float) -> torch.Tensor:
         """One process that runs out of memory starts the step over, with smaller passes."""
         while True:
-            if batch.plan != self.choices.memory:
+            if batch.plan != self.choices.plan:
                 batch = self.lay_out(batch.items)
-            passes = validation.in_step_with_others(batch.microbatches, self._module, self._ranks)
+            passes = parallel.in_step_with_others(batch.microbatches, self._module, self._ranks)
             if (loss := unless_out_of_memory(functools.partial(self.forward_backward, passes, scale))) is not None:
                 return loss
             if self._ranks.count > 1:
@@ -187,7 +192,7 @@ class Trainer:
                     f"Training ran out of memory in step {self.steps_done + 1}. Run it again with --microbatch-tokens "
                     f"{batch.plan.microbatch_tokens // 2} or --gradient-checkpointing. It resumes from any checkpoint."
                 )
-            parallel.abandon_pass(self._called)
+            parallel.abandon_pass(self._wrapped)
             self._shrink(batch.plan, max(batch.microbatches, key=lambda each: each.input_ids.numel()))
 
     def _shrink(self, plan: MemoryPlan, largest: PackedBatch) -> None:
@@ -201,15 +206,15 @@ class Trainer:
         )
 
     def _follow(self, plan: MemoryPlan) -> None:
-        self.choices.memory = plan
-        self._module.use(dataclasses.replace(self._module.paths, recomputed_blocks=plan.recomputed_blocks))
+        self.choices.plan = plan
+        self._module.use(self._module.paths, plan.recomputed_blocks)
 
     def _layout(self, plan: MemoryPlan) -> Layout:
         pad_id = self._job.data.manifest.tokenizer.pad_id
         return self._module.layout(plan.microbatch_tokens, self._settings.batch_size, pad_id)
 
     def lay_out(self, items: Items) -> Batch:
-        plan = self.choices.memory
+        plan = self.choices.plan
         return Batch(items, plan, microbatches(items, self._layout(plan), self._ranks.device))
 
     @contextlib.contextmanager
@@ -220,7 +225,7 @@ class Trainer:
             with contextlib.closing(prefetched(wanted, self.lay_out, self._ranks.device)) as batches:
                 yield batches
 
-    def _not_finite(self, step: int, items: Items, what: str) -> SftError:
+    def _explain(self, step: int, items: Items, what: str) -> SftError:
         data, ranks = self._job.data, self._ranks
         origins = [origin for found in data.train.origins(*data.position(step - 1)) for origin in found]
         # One at a time, since a NaN may spread to all rows of a pass.

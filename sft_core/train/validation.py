@@ -6,10 +6,10 @@ from sft_core.loader.dataset import Dataset, example_loader
 from sft_core.loader.loader import Loader
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
-from sft_core.train.batching import Layout, PackedBatch, idle_batch, microbatches
+from sft_core.train.batching import Layout, PackedBatch, microbatches
 from sft_core.train.distributed import Ranks
 from sft_core.train.model.loss_module import LossModule
-from sft_core.train.model.parallel import is_sharded
+from sft_core.train.model.parallel import in_step_with_others
 from sft_core.train.objectives import Objective
 
 _ROWS_AT_ONCE = 64
@@ -44,13 +44,7 @@ def losses(module: LossModule, objective: Objective, batches: list[PackedBatch],
     """[batches], with no dropout. All ranks call this."""
     was_training, filled = module.training, in_step_with_others(batches, module, ranks)
     module.eval()
-    with module.computing():
+    with module.quick_products():
         found = torch.stack([module(batch, objective).objective for batch in filled])
     module.train(was_training)
     return found[: len(batches)]
-
-
-def in_step_with_others(batches: list[PackedBatch], module: LossModule, ranks: Ranks) -> list[PackedBatch]:
-    """Every rank takes a pass, and sharded ranks take equally many."""
-    count = max(ranks.max(len(batches)) if is_sharded(module) else len(batches), 1)
-    return batches + [idle_batch(module.layout(), ranks.device) for _ in range(count - len(batches))]

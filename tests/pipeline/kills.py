@@ -178,7 +178,6 @@ def pause_builds(killer, bucket, folder, count):
 def kill_training(killer, bucket, folder, count):
     """Yields the step from which each run resumed."""
     from sft_core.train.checkpoint.formats import find_latest
-
     from tests.train.families import save_family
 
     _build(f"{bucket}/data", write_jsonl(folder / "chats.jsonl", chats(40)))

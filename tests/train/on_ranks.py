@@ -19,6 +19,7 @@ from tests.servers import free_port, running
 from tests.support import ROOT, messages_of
 from tests.train.families import limit_memory
 
+COMPILE = torch.compile
 PROCESSES = min(2, torch.cuda.device_count() or 2)
 
 
@@ -72,6 +73,11 @@ def befall(patch, trouble, is_last_rank):
     elif trouble == "no kernel" and is_last_rank:
         patch.setattr(attention, "_attend_on_cpu", None)
         patch.setattr(attention, "varlen_attn", None)
+    elif trouble == "tracing only" and not torch.cuda.is_available():
+        patch.setattr(
+            torch, "compile", lambda function, dynamic, options: COMPILE(function, dynamic=True, backend="aot_eager")
+        )
+        patch.setattr("sft_core.train.objectives.head._compiled", lambda function: function)
     elif trouble == "no room to defer":
         patch.setattr("sft_core.train.memory.MemoryModel.fits", lambda _, plan, __: not plan.reduce_once)
 
@@ -90,7 +96,7 @@ def main(path):
                     run_job(plan_job(url, None, Training(**settings), ranks))
                 except SftError as error:
                     seen["error"] = str(error)
-                    assert trouble, error
+            assert trouble or not seen["error"], seen["error"]
             results.append(ranks.gather(seen | {"said": " ".join(messages)}))
         if ranks.is_first:
             path.with_suffix(".seen").write_text(json.dumps(results))

@@ -10,16 +10,16 @@ import pytest
 import sacrebleu
 import torch
 import transformers
-from sft_core.train.distributed import find_device
-from sft_core.train.trainer import Trainer
 
 from sft_core import SftError, Training, open_dataset, with_loader
 from sft_core.errors import TransientError
 from sft_core.train import trackers
 from sft_core.train.checkpoint import tensor_files
+from sft_core.train.distributed import find_device
 from sft_core.train.estimate import estimate
 from sft_core.train.evaluation import Evaluator
 from sft_core.train.model.load import PretrainedModel
+from sft_core.train.trainer import Trainer
 from tests.support import BYTES, chat, chats, curve, messages_of, sft, write_jsonl
 from tests.train.families import load_as_saved, loss_of, save_family
 from tests.train.hub import serving_models

@@ -59,7 +59,7 @@ def test_bf16_masters_take_8_bytes_a_parameter(ready, monkeypatch):
 def test_a_checkpoint_holds_the_state_of_any_optimizer(tune, monkeypatch, kind):
     def make(parameters, _):
         optimizer = kind(parameters.values())
-        optimizer.register_step_pre_hook(lambda *_: vars(optimizer).pop("found_inf", None) and None)
+        optimizer.register_step_pre_hook(lambda *_: delattr(optimizer, "found_inf"))
         return optimizer
 
     monkeypatch.setattr(trainer, "make_optimizer", make)
@@ -114,7 +114,7 @@ def test_a_base_whose_weights_have_changed_stops_a_resumed_run(tune, family, tmp
     weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
     weights["model.norm.weight"][0] += 1
     save_file(weights, base / "model.safetensors")
-    with pytest.raises(SftError, match=r"weights in \S+base are not those that it began with"):
+    with pytest.raises(SftError, match=r"weights in \S+base are not those that the run in \S+ began with"):
         tune(model=base, max_steps=6, **values)
 
 

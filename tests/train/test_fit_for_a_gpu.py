@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sft_core import SftError
 from sft_core.train import optim, trainer
 from sft_core.train.batching import made_up
 from sft_core.train.distributed import Ranks
@@ -16,7 +17,8 @@ from sft_core.train.model.build import build_model
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.spec import Lora, ModelSpec
 from sft_core.train.objectives.sft import SFT
-from tests.support import curve, messages_of
+from tests.support import BYTES, chat, chats, curve, messages_of
+from tests.train.families import load_as_saved, save_model
 
 META = torch.device("meta")
 
@@ -119,8 +121,52 @@ def test_a_loss_is_read_a_step_late_and_the_log_is_the_same(tune, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("values", [{}, {"master_weights": "bf16", "precision": "bf16"}])
+def test_a_loss_that_is_not_finite_is_traced_to_its_row_though_a_later_step_is_queued(
+    tune, build, family, tmp_path, monkeypatch, values
+):
+    monkeypatch.setattr(trainer, "STEPS_AHEAD", dict.fromkeys(trainer.STEPS_AHEAD, 1))
+    data = build([*chats(11), chat("#", "Yes.")], BYTES, template="plain")
+    model = load_as_saved(family("llama"))
+    model.get_input_embeddings().weight.data[data.rows[-1]["input_ids"][0]] = torch.nan
+    with pytest.raises(SftError, match=r"loss is not finite at step \d, in the rows from \S+jsonl:12\. "):
+        tune(url=data.url, model=save_model(lambda: model, tmp_path / "nan"), max_steps=9, **values)
+
+
+@pytest.mark.gpu
 def test_a_model_is_built_with_no_dataset(family):
     ranks = Ranks()
     built = build_model(PretrainedModel(family("qwen3")), ModelSpec(lora=Lora(rank=2)), ranks)
     assert (built.notes, built.module.paths.use_chunked_loss, built.module.paths.supports_packing) == ([], True, True)
     assert all("lora_" in name for name in built.trainable.trained())
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("values", [{}, {"lora_rank": 2}, {"master_weights": "bf16"}])
+def test_a_step_never_waits_for_the_gpu(ready, values):
+    run = ready(precision="auto", **values)
+    run.trainer.step(run.batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = run.trainer.step(run.trainer.lay_out(run.batch.items))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures.ended.seconds_since(figures.ended) == 0 < figures.loss_and_norm[0]
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_a_gpu_that_really_runs_out_of_memory_redoes_the_step(ready):
+    run = ready(precision="auto", batch_size=9999, microbatch_tokens=10**6)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**28
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        figures = run.trainer.step(run.trainer.lay_out(made_up([200] * 5000, 257)))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert run.trainer.choices.plan.microbatch_tokens < figures.tokens == 10**6

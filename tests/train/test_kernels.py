@@ -36,7 +36,9 @@ def test_both_operations_of_the_head_equal_whole_logits(count, chunk, transform,
     expected = loss_of(logits.log_softmax(-1)[torch.arange(count), targets])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 23 * chunk))
-        chunked = head.ChunkedHead(hidden, weight, bias, targets, head.LogitTransform(scale, cap), torch.float32)
+        chunked = head.ChunkedHead(
+            hidden, head.OutputLayer(weight, bias), targets, head.LogitTransform(scale, cap), torch.float32
+        )
         found = loss_of(chunked.log_probs()) if by_answer else chunked.weighted_loss(weights)
         gradients = [torch.autograd.grad(loss * 3, tensors[:3]) for loss in (found, expected)]
     torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-4)
@@ -49,7 +51,9 @@ def test_the_gradient_of_the_head_is_summed_in_fp32(monkeypatch):
     gradients = []
     for count in (1, 700):
         targets, weights = torch.zeros(count, dtype=torch.int64, device=DEVICE), torch.ones(count, device=DEVICE)
-        chunked = head.ChunkedHead(row.expand(count, 8), weight, None, targets, head.LogitTransform(), torch.bfloat16)
+        chunked = head.ChunkedHead(
+            row.expand(count, 8), head.OutputLayer(weight), targets, head.LogitTransform(), torch.bfloat16
+        )
         gradients += torch.autograd.grad(chunked.weighted_loss(weights) / count, weight)
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-7)
 

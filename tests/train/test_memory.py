@@ -34,7 +34,7 @@ def llama_8b(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_a_gpu(llama_8b):
     size = ModelSize.of(PretrainedModel(str(llama_8b)).skeleton(torch.bfloat16))
-    paths = FastPaths(True, True, True, True)
+    paths = FastPaths(True, True, True, True, True)
 
     def make(master=torch.bfloat16, processes=1, longest_row=4096, **values):
         settings, device = Training(model="m", out="o", **values), torch.device("cuda")
@@ -107,12 +107,12 @@ def test_a_row_that_does_not_fit_alone_is_recomputed(tune, monkeypatch):
     forward_backward = trainer.Trainer.forward_backward
 
     def unless_recomputed(self, *arguments):
-        return forward_backward(self, *arguments) if self.choices.memory.recomputed_blocks == 2 else torch.empty(2**50)
+        return forward_backward(self, *arguments) if self.choices.plan.recomputed_blocks == 2 else torch.empty(2**50)
 
     monkeypatch.setattr(trainer.Trainer, "forward_backward", unless_recomputed)
     out = tune(max_steps=1, batch_size=1).out
     stored = json.loads(Path(out, "checkpoints/step-00000001/checkpoint.json").read_text())
-    assert stored["choices"]["memory"]["recomputed_blocks"] == 2
+    assert stored["choices"]["plan"]["recomputed_blocks"] == 2
 
 
 def test_a_run_that_cannot_fit_names_the_settings_that_are_left(tune, monkeypatch):

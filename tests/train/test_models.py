@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core import SftError, open_dataset
+from sft_core.train.model.loss_module import FastPaths
 from sft_core.train.objectives import head
 from tests.support import BYTES, chat, curve, messages_of
 from tests.train.families import FAMILIES, load_as_saved, save_family
@@ -41,11 +42,30 @@ def test_the_loss_and_gradients_are_the_models_own(name, compiled, family, small
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "phi", "qwen3_moe"])
+def test_in_bf16_under_lora_every_path_is_on_and_the_gradients_are_those_of_peft(name, family, small, ready):
+    run = ready(model=family(name), batch_size=8, precision="bf16", lora_rank=4, config_overrides={"pad_token_id": 256})
+    assert (run.model.notes, run.model.module.paths.varlen_attention) == ([], True)
+    for parameter in run.trainer.trained.values():
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    batch = {
+        key: v.to(run.job.ranks.device) for key, v in next(iter(open_dataset(small.url).loader("train", 8))).items()
+    }
+    run.trainer.forward_backward(run.batch.microbatches, 1 / (batch["labels"] >= 0).sum().item())
+    ours = torch.cat([parameter.grad.flatten() for parameter in run.trainer.trained.values()])
+    run.model.module.use(FastPaths())
+    adapted = run.model.trainable.adapter.float()
+    theirs = torch.autograd.grad(adapted(**batch).loss, list(run.trainer.trained.values()))
+    assert (ours - torch.cat([gradient.flatten() for gradient in theirs])).norm() < 0.15 * ours.norm()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_lora_trains_and_the_merged_model_is_the_base_with_its_adapter(name, family, small, tune):
     with messages_of() as messages:
         result = tune(model=family(name), lora_rank=2, lora_alpha=3)
     assert result.val_loss < result.val_loss_before
+    assert any("whole logits" in line for line in messages) == (name == "bamba")
     base, merged = load_as_saved(family(name)), load_as_saved(result.out)
     assert type(merged) is type(base)
     moved = [key for key, tensor in merged.named_parameters() if not torch.equal(tensor, base.get_parameter(key))]

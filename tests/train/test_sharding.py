@@ -84,6 +84,8 @@ def troubled(small, family, tmp_path_factory):
         "lean ddp": (lean, None),
         "lean fsdp": (lean | fsdp, None),
         "no kernel": (fsdp | {"precision": "auto"}, "no kernel"),
+        "compiled ddp": ({"compile": True}, "tracing only"),
+        "compiled fsdp": (fsdp | {"compile": True, "gradient_checkpointing": True}, "tracing only"),
         "failed": ({}, "no memory at step 3"),
     }
     runs = {name: Training(out=folder / name, **same | more) for name, (more, _) in cases.items()}
@@ -127,6 +129,11 @@ def test_fsdp_reduces_once_a_step_unless_the_memory_forbids(troubled):
 def test_bf16_masters_follow_fp32_on_any_ranks_and_replicas_stay_equal(troubled):
     troubled("lean fsdp", 0.03)
     assert len({rank.weights for rank in troubled("lean ddp", 0.03)}) == 1
+
+
+@pytest.mark.parametrize("name", ["compiled ddp", "compiled fsdp"])
+def test_compiled_blocks_train_on_any_ranks(troubled, name):
+    assert "compile: true" in troubled(name)[0].said
 
 
 def test_a_fast_path_that_fails_on_one_sharded_rank_is_turned_off_on_all(troubled):

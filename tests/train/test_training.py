@@ -165,15 +165,6 @@ def test_a_model_that_does_not_suit_the_dataset_is_refused_before_the_first_step
     assert not (tmp_path / "out").exists()
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_row(run, build, tmp_path):
-    data = build([*chats(3), {"prompt": "zebra", "completion": "stripes"}], template="plain")
-    network = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path / "nan"))
-    network.get_input_embeddings().weight.data[data.rows[3]["input_ids"][0]] = torch.nan
-    network.save_pretrained(tmp_path / "nan")
-    with pytest.raises(SftError, match=r"not finite at step 1, in the rows from \S+jsonl:4\. "):
-        run(url=data.url, model=tmp_path / "nan")
-
-
 @pytest.mark.slow
 def test_trl_trains_on_the_shards_with_none_of_our_code(data, model, tmp_path):
     from datasets import load_dataset

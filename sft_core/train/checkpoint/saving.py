@@ -38,7 +38,10 @@ class Saver:
         checkpoint = checkpoint.model_copy(update={"plain_state": plain}, deep=True)
         tensors = self._own_share({name: value for name, value in state.items() if name not in plain})
         tensors[random_key(self._ranks.index, self._ranks.count)] = random_state()
-        if wait or self._ranks.any(not _has_room_for(tensors)):
+        lacks_room = not wait and self._ranks.any(not _has_room_for(tensors))
+        if lacks_room:
+            self._ranks.report(message="Training waits for this checkpoint, since main memory has no room for a copy.")
+        if wait or lacks_room:
             self._write(checkpoint, tensors)
         else:
             copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -30,7 +30,7 @@ class Choices(BaseModel):
     """What `auto` came to. They change the rounding, so a run keeps them as long as it has the same hardware."""
 
     hardware: str
-    memory: MemoryPlan
+    plan: MemoryPlan
     compiled: bool
 
 

@@ -42,11 +42,13 @@ def recurrent_mixers(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True)
+    """One graph for passes of any size, so that the one that was probed is the one that trains."""
+    compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
     def call(*arguments: Any, **named: Any) -> Any:
         # Sizes that happen to be equal in the first pass need not stay so, and a block's floats are constants.
-        with shapes.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):  # type: ignore[attr-defined]
+        tracing = torch._dynamo.config.patch(specialize_float=True, optimize_ddp=False)
+        with tracing, shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return compiled(*arguments, **named)
 
     return call

@@ -55,7 +55,7 @@ class TrainableModel:
 class BuiltModel:
     trainable: TrainableModel
     module: LossModule
-    called: torch.nn.Module
+    wrapped: torch.nn.Module
     """What a training pass calls: the module, or DDP's wrapper of it."""
     notes: list[str]
     """One for each fast path that is off."""
@@ -69,13 +69,17 @@ def build_model(
     wanted: FastPaths | None = None,
     sharded: bool = False,
     seed: int = 0,
+    frozen: bool = False,
 ) -> BuiltModel:
-    """Every change to the model, in order. `dtype` is what it computes in. All ranks call this together."""
+    """Every change to the model, in order. `dtype` is what it computes in. All ranks call this together.
+
+    A `frozen` model is for scoring, and has no gradients of its own.
+    """
     load = ShardedLoad(base, spec.base_dtype(dtype), ranks) if sharded else None
     model = load.model if load else _load_whole(base, spec, spec.base_dtype(dtype), ranks.device)
 
     set_seed(seed)  # New embeddings and adapters start the same on every rank.
-    trainable = make_trainable(model, base, spec)
+    trainable = make_trainable(model.requires_grad_(False) if frozen else model, base, spec)
     forget_earlier_passes(model)
     model.get_input_embeddings().register_forward_hook(_with_gradient)
 
@@ -86,14 +90,20 @@ def build_model(
     else:
         module.to(ranks.device)
 
-    notes = choose_fast_paths(module, wanted or usual_paths(base, dtype, ranks.device), ranks)
+    wanted = wanted or usual_paths(base, dtype, ranks.device)
+    notes = [] if wanted == FastPaths() else choose_fast_paths(module, wanted, ranks)
     module.train()
-    called = wrap_ddp(module) if ranks.count > 1 and not sharded else module
-    return BuiltModel(trainable, module, called, notes)
+    wrapped = wrap_ddp(module) if ranks.count > 1 and not sharded else module
+    return BuiltModel(trainable, module, wrapped, notes)
 
 
 def usual_paths(base: PretrainedModel, dtype: torch.dtype, device: torch.device) -> FastPaths:
     """The fast paths to try, other than those that cost time first: compiling and recomputing."""
+    if base.quantization not in (
+        None,
+        "bitsandbytes",
+    ):  # It can only be scored, and may have no backward pass to probe.
+        return FastPaths()
     has_kernel = device.type == "cpu" or dtype == torch.bfloat16
     varlen = base.attention == "auto" and has_kernel
     return FastPaths(use_chunked_loss=True, grouped_experts=True, supports_packing=True, varlen_attention=varlen)

@@ -11,16 +11,16 @@ import torch
 
 from sft_core.data.rows import IGNORED
 from sft_core.train.batching import Layout, PackedBatch
-from sft_core.train.model import attention, experts, positions, precision
+from sft_core.train.model import attention, experts, positions, precision, token_rows
 from sft_core.train.model.blocks import set_up_block
 from sft_core.train.model.load import text_blocks
 from sft_core.train.objectives import Objective
 from sft_core.train.objectives.head import ChunkedHead, LogitTransform, WholeLogitsHead
 
-_TOKENS_BEHIND_A_MASK = {"cpu": 512, "cuda": 4096}
-"""Enough to keep the device busy. More would only add to the attention mask, whose cost is the square."""
-_TOKENS_ON_A_CPU = 512
-"""It gains nothing from more."""
+CPU_TOKENS = 512
+"""A CPU gains little from a larger pass."""
+_GPU_TOKENS_BEHIND_A_MASK = 4096
+"""Enough to keep it busy. More would only add to the attention mask, whose cost is the square."""
 _GPU_MULTIPLE = 128
 
 
@@ -33,7 +33,7 @@ class FastPaths:
     supports_packing: bool = False
     varlen_attention: bool = False
     """Otherwise the model tells packed rows apart by their positions."""
-    recomputed_blocks: int = 0
+    can_recompute: bool = False
     compiled: bool = False
 
 
@@ -55,15 +55,17 @@ class LossModule(torch.nn.Module):
         self.paths = FastPaths()
         self._text = model.config.get_text_config()
         self._own_attention = self._text._attn_implementation
+        self._balances_experts = _balances_experts(model.config)
         self._transform: LogitTransform | None = None
 
-    def use(self, paths: FastPaths) -> None:
+    def use(self, paths: FastPaths, recomputed_blocks: int = 0) -> None:
         self.paths = paths
+        token_rows.look_up_rows_apart(self.model.get_input_embeddings(), paths.use_chunked_loss)
         self._text._attn_implementation = attention.VARLEN if paths.varlen_attention else self._own_attention
         for module in experts.fused_experts(self.model):
             experts.use_grouped_products(module, self.dtype if paths.grouped_experts else None)
         for number, block in enumerate(text_blocks(self.model)):
-            set_up_block(block, paths.compiled, recomputed=number < paths.recomputed_blocks)
+            set_up_block(block, paths.compiled, recomputed=number < recomputed_blocks)
 
     def layout(self, tokens: int | None = None, items: int | None = None, pad_id: int = 0) -> Layout:
         """How this module takes its batches. By default a pass has as many tokens as are of use."""
@@ -77,7 +79,7 @@ class LossModule(torch.nn.Module):
             length_class=functools.partial(positions.length_class, self.model.config),
         )
 
-    def computing(self) -> contextlib.AbstractContextManager[object]:
+    def quick_products(self) -> contextlib.AbstractContextManager[object]:
         """Forward and backward passes run inside this."""
         return precision.quick_products(self.dtype, self.device)
 
@@ -90,9 +92,8 @@ class LossModule(torch.nn.Module):
         if self._transform is None:  # In the first probe, since reading it waits for the device.
             self._transform = LogitTransform.from_answer(outputs.logits)
         hidden = received[0].flatten(0, 1).index_select(0, batch.predictors)
-        head = ChunkedHead(
-            hidden, layer.weight, _bias_of(layer), batch.targets, self._transform, self.dtype, self.paths.compiled
-        )
+        parameters = token_rows.output_layer(layer)
+        head = ChunkedHead(hidden, parameters, batch.targets, self._transform, self.dtype, self.paths.compiled)
         balance = getattr(outputs, "aux_loss", None) if self._balances_experts else None
         added = 0.0 if balance is None else balance * getattr(self._text, "router_aux_loss_coef", 0)
         return Losses(objective.loss(head, batch), added * batch.weights.sum())
@@ -105,10 +106,6 @@ class LossModule(torch.nn.Module):
         head = WholeLogitsHead(outputs.logits.flatten(0, 1).index_select(0, batch.predictors), batch.targets)
         added = outputs.loss.float() + head.log_probs().mean()
         return Losses(objective.loss(head, batch), added * batch.weights.sum())
-
-    @property
-    def _balances_experts(self) -> bool:
-        return _balances_experts(self.model.config)
 
     def _inputs(self, batch: PackedBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
@@ -125,19 +122,15 @@ def useful_tokens(config: Any, paths: FastPaths, device: torch.device) -> int:
     """The most tokens that a pass should have, whatever the memory allows."""
     has_mask = not paths.varlen_attention and "flash" not in (config.get_text_config()._attn_implementation or "")
     if paths.supports_packing and has_mask:
-        return min(_TOKENS_BEHIND_A_MASK[device.type], positions.max_positions(config) or sys.maxsize)
+        tokens = CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS_BEHIND_A_MASK
+        return min(tokens, positions.max_positions(config) or sys.maxsize)
     # What a model adds to its loss is a mean over a pass, which should therefore hold all that it can.
     adds_to_loss = _balances_experts(config) or not paths.use_chunked_loss
-    return _TOKENS_ON_A_CPU if device.type == "cpu" and not adds_to_loss else sys.maxsize
+    return CPU_TOKENS if device.type == "cpu" and not adds_to_loss else sys.maxsize
 
 
 def _balances_experts(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
-
-
-def _bias_of(head: torch.nn.Module) -> torch.Tensor | None:
-    """peft's wrapper keeps it in an inner layer."""
-    return next((tensor for name, tensor in head.named_parameters() if name.endswith("bias")), None)
 
 
 @contextlib.contextmanager

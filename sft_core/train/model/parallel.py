@@ -11,7 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
-from sft_core.train.batching import idle_batch
+from sft_core.train.batching import PackedBatch, idle_batch
 from sft_core.train.distributed import Ranks, full_tensor
 from sft_core.train.model.load import PretrainedModel, blocks
 from sft_core.train.model.loss_module import LossModule
@@ -23,7 +23,7 @@ def wrap_ddp(module: LossModule) -> DistributedDataParallel:
     # An expert that is given no token may have no gradient.
     wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, find_unused_parameters=True)
     wrapped.broadcast_buffers = wrapped.forward_sync_buffers = False  # Ranks take unequal numbers of passes.
-    with module.computing():
+    with module.quick_products():
         sum(wrapped(idle_batch(module.layout(), module.device), SFT)).backward()
     wrapped.zero_grad(set_to_none=False)
     return wrapped
@@ -84,56 +84,62 @@ def is_sharded(module: object) -> bool:
     return isinstance(module, FSDPModule)
 
 
-def clear_gradients(called: torch.nn.Module) -> None:
-    called.zero_grad(set_to_none=not isinstance(called, DistributedDataParallel))
+def in_step_with_others(batches: list[PackedBatch], module: LossModule, ranks: Ranks) -> list[PackedBatch]:
+    """Every rank takes a pass, and sharded ranks take equally many."""
+    count = max(ranks.max(len(batches)) if is_sharded(module) else len(batches), 1)
+    return batches + [idle_batch(module.layout(), ranks.device) for _ in range(count - len(batches))]
+
+
+def clear_gradients(wrapped: torch.nn.Module) -> None:
+    wrapped.zero_grad(set_to_none=not isinstance(wrapped, DistributedDataParallel))
 
 
 @contextlib.contextmanager
-def accumulating(called: Any, is_last: bool, reduce_once: bool, keep_gathered: bool) -> Iterator[None]:
+def accumulating(wrapped: Any, is_last: bool, reduce_once: bool, keep_gathered: bool) -> Iterator[None]:
     """For one forward and backward pass. DDP reduces after the last, and FSDP as the memory allows."""
-    if isinstance(called, DistributedDataParallel) and not is_last:
-        with called.no_sync():
+    if isinstance(wrapped, DistributedDataParallel) and not is_last:
+        with wrapped.no_sync():
             yield
-    elif is_sharded(called):
-        called.set_requires_gradient_sync(is_last or not reduce_once)
-        called.set_reshard_after_forward(not keep_gathered)
-        called.set_reshard_after_backward(is_last or not keep_gathered)
+    elif is_sharded(wrapped):
+        wrapped.set_requires_gradient_sync(is_last or not reduce_once)
+        wrapped.set_reshard_after_forward(not keep_gathered)
+        wrapped.set_reshard_after_backward(is_last or not keep_gathered)
         try:
             yield
         finally:
-            called.set_requires_gradient_sync(True)
-            called.set_reshard_after_forward(True)
-            called.set_reshard_after_backward(True)
+            wrapped.set_requires_gradient_sync(True)
+            wrapped.set_reshard_after_forward(True)
+            wrapped.set_reshard_after_backward(True)
     else:
         yield
 
 
 @contextlib.contextmanager
-def in_isolation(called: Any) -> Iterator[None]:
+def in_isolation(wrapped: Any) -> Iterator[None]:
     """Passes take the memory and the kernels that they would, but talk to no other rank. Their results mean nothing.
 
     So a rank may fail in one, and still meet the others afterwards.
     """
-    sharded = [module for module in called.modules() if isinstance(module, FSDPModule)]
+    sharded = [module for module in wrapped.modules() if isinstance(module, FSDPModule)]
     for module in sharded:
         module.set_custom_all_gather(_GatherFromSelf())
         module.set_custom_reduce_scatter(_ScatterToSelf())
     try:
-        with called.no_sync() if isinstance(called, DistributedDataParallel) else contextlib.nullcontext():
+        with wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else contextlib.nullcontext():
             yield
     finally:
-        abandon_pass(called)
+        abandon_pass(wrapped)
         for module in sharded:
             module.set_custom_all_gather(DefaultAllGather())
             module.set_custom_reduce_scatter(DefaultReduceScatter())
 
 
-def abandon_pass(called: Any) -> None:
+def abandon_pass(wrapped: Any) -> None:
     """Go on from a pass that may have failed halfway, with no gradient left of it."""
-    if is_sharded(called) and (state := called._get_fsdp_state())._is_root:
+    if is_sharded(wrapped) and (state := wrapped._get_fsdp_state())._is_root:
         state._root_post_backward_final_callback()  # It shards all weights again, and hands over what is accumulated.
         state._state_ctx.iter_forward_root = None
-    clear_gradients(called)
+    clear_gradients(wrapped)
 
 
 class _GatherFromSelf(DefaultAllGather):

@@ -6,6 +6,7 @@ with a note. All ranks come to the same result.
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from sft_core.train.objectives.sft import SFT
 
 _LENGTHS = (24, 40)
 """Few enough that their whole logits are small."""
+_TOKENS_TO_COMPILE_FOR = {"cpu": 256, "cuda": 4096}
 _SAMPLED = 2**14
 """How many numbers of each gradient are compared."""
 _TOLERANCE_IN_FP32, _LEAST_TOLERANCE_IN_BF16 = 1e-3, 0.03
@@ -35,20 +37,24 @@ class _Result(NamedTuple):
     gradients: torch.Tensor
 
     def distance(self, other: "_Result") -> float:
-        """Relative, of the loss or of the gradients, whichever differs more."""
+        """Relative: that of the gradients, or three times that of the loss, which rounding moves less."""
         pairs = zip(self, other, strict=True)
-        distances = [(ours - theirs).norm() / ours.norm().clamp(min=1e-12) for ours, theirs in pairs]
-        return float(torch.stack(distances).max().nan_to_num(math.inf))
+        loss, gradients = ((ours - theirs).norm() / ours.norm().clamp(min=1e-12) for ours, theirs in pairs)
+        return float(torch.maximum(3 * loss, gradients).nan_to_num(math.inf))
 
 
 def choose_fast_paths(module: LossModule, wanted: FastPaths, ranks: Ranks) -> list[str]:
     """Turn on those of `wanted` that are exact, with a note for each other. A model must be causal."""
-    prober, notes = _Prober(module, ranks), []
-    chosen = FastPaths()
+    with _with_active_adapters(module):
+        return _choose(module, wanted, _Prober(module, ranks))
 
-    def attempt(cost: str, **change: int) -> bool:
+
+def _choose(module: LossModule, wanted: FastPaths, prober: "_Prober") -> list[str]:
+    chosen, notes = FastPaths(), []
+
+    def attempt(cost: str, **change: bool) -> bool:
         nonlocal chosen
-        paths = dataclasses.replace(chosen, **change)  # type: ignore[arg-type]
+        paths = dataclasses.replace(chosen, **change)
         if problem := prober.problem_with(paths, chosen):
             notes.append(f"{cost}: {problem}.")
             return False
@@ -63,8 +69,8 @@ def choose_fast_paths(module: LossModule, wanted: FastPaths, ranks: Ranks) -> li
         attempt("Variable-length attention is off", supports_packing=True, varlen_attention=True)
     if wanted.supports_packing and not chosen.supports_packing:
         attempt("The model does not keep rows apart, so they run padded", supports_packing=True)
-    if wanted.recomputed_blocks:
-        attempt("Activations cannot be recomputed", recomputed_blocks=wanted.recomputed_blocks)
+    if wanted.can_recompute:
+        attempt("Activations cannot be recomputed", can_recompute=True)
     if wanted.compiled and not attempt("Nothing is compiled", compiled=True):
         torch.compiler.reset()
     module.use(chosen)
@@ -79,8 +85,7 @@ class _Prober:
         self._examples = made_up(lengths, config.get_text_config().vocab_size).examples
         # peft keeps a copy of all adapted experts for the backward pass, unless they are recomputed.
         copies_experts = any(hasattr(found, "lora_A") for found in experts.fused_experts(module.model))
-        self._plain = FastPaths(recomputed_blocks=len(text_blocks(module.model)) * copies_experts)
-        module.use(self._plain)
+        self._use(FastPaths(can_recompute=copies_experts))
         module.train()
         random_state = self._random_state()
         self._reference = self._run()
@@ -97,18 +102,23 @@ class _Prober:
 
     def problem_with(self, paths: FastPaths, known: FastPaths) -> str | None:
         """`known` are those of `paths` that have passed."""
-        self._module.use(paths)
+        self._use(paths)
         checks: list[Callable[[], str | None]] = []
         if paths.varlen_attention and not known.varlen_attention:
             checks.append(self._obstacle)
-        if self._is_random or parallel.is_sharded(self._module):
-            checks.append(self._rehearse)
+        if paths.compiled:  # Kernels are tuned for the first size that they see.
+            checks.append(functools.partial(self._rehearse, _TOKENS_TO_COMPILE_FOR[self._module.device.type]))
+        elif self._is_random or parallel.is_sharded(self._module):
+            checks.append(functools.partial(self._rehearse, 0))
         if paths.supports_packing and not known.supports_packing:
             checks.append(self._leak)
         for check in [*checks, self._difference]:
             if problem := next(filter(None, self._ranks.gather(self._safely(check))), None):
                 return problem
         return None
+
+    def _use(self, paths: FastPaths) -> None:
+        self._module.use(paths, len(text_blocks(self._module.model)) if paths.can_recompute else 0)
 
     def _safely(self, check: Callable[[], str | None]) -> str | None:
         try:
@@ -120,17 +130,17 @@ class _Prober:
         return problem
 
     def _obstacle(self) -> str | None:
-        with self._training(), torch.no_grad(), self._module.computing():
+        with self._training(), torch.no_grad(), self._module.quick_products():
             return attention.find_obstacle(self._module.model, lambda: self._module(self._batch(), SFT))
 
-    def _rehearse(self) -> None:
+    def _rehearse(self, tokens: int) -> None:
         """With any dropout, and with no other rank left waiting if it fails on this one."""
         with self._training(), parallel.in_isolation(self._module):
-            self._run()
+            self._run(copies=max(tokens // int(self._examples.lengths.sum()), 1))
 
     def _leak(self) -> str | None:
         batch = self._batch()
-        gradients = self._embedding_gradients(batch, batch.example_of == 1)
+        gradients = self._dependence(batch, batch.example_of == 1)
         return "a row sees the one before it" if gradients[: self._examples.lengths[0]].any() else None
 
     def _difference(self) -> str | None:
@@ -143,39 +153,45 @@ class _Prober:
         """On a row alone, since a model may be causal only where padding makes it build a mask."""
         batch = lay_out(self._examples.take([0]), self._module.layout()).to(self._module.device)
         middle = batch.longest // 2
-        gradients = self._embedding_gradients(batch, batch.predictors < middle)
+        gradients = self._dependence(batch, batch.predictors < middle)
         if self._ranks.any(bool(gradients[middle:].max() > 1e-4 * gradients[:middle].max())):
             raise SftError(
                 f"{self._module.model.name_or_path} attends to later tokens, so it would see the answers that it is "
                 "trained on. Name a causal language model, or make this one causal with config_overrides."
             )
 
-    def _batch(self) -> PackedBatch:
-        return lay_out(self._examples, self._module.layout()).to(self._module.device)
+    def _batch(self, copies: int = 1) -> PackedBatch:
+        return lay_out(self._examples.take([0, 1] * copies), self._module.layout()).to(self._module.device)
 
-    def _run(self) -> _Result:
-        batch = self._batch()
-        with self._module.computing():
+    def _run(self, copies: int = 1) -> _Result:
+        batch = self._batch(copies)
+        with self._embedding_gradients() as of_embeddings, self._module.quick_products():
             losses = self._module(batch, SFT)
             loss = (losses.objective + losses.auxiliary) / len(batch.targets)
             loss.backward()
-        samples = [_sample_of_gradient(parameter) for parameter in self._module.parameters() if parameter.requires_grad]
+        trained = [parameter for parameter in self._module.parameters() if parameter.requires_grad]
+        samples = [*map(_sample_of_gradient, trained)] or [of_embeddings[0].sum(0)]
         self._module.zero_grad()
         return _Result(loss.detach().float(), torch.cat(samples))
 
-    def _embedding_gradients(self, batch: PackedBatch, counts: torch.Tensor) -> torch.Tensor:
+    def _dependence(self, batch: PackedBatch, counts: torch.Tensor) -> torch.Tensor:
         """[places]: how much the loss of the targets that count depends on each token."""
-        embedded = []
-
-        def watch(output: torch.Tensor) -> torch.Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
-        with self._changing_embeddings(watch), self._module.computing():
+        with self._embedding_gradients() as of_embeddings, self._module.quick_products():
             self._module(dataclasses.replace(batch, weights=counts.float()), SFT).objective.backward()
         self._module.zero_grad()
-        assert embedded[0].grad is not None
-        return embedded[0].grad.nan_to_num().abs().amax(-1).flatten()
+        return of_embeddings[0].nan_to_num().abs().amax(-1)
+
+    @contextlib.contextmanager
+    def _embedding_gradients(self) -> Iterator[list[torch.Tensor]]:
+        """Gives a list, to which the backward pass adds the gradient of the embeddings: [places, hidden size]."""
+        found: list[torch.Tensor] = []
+
+        def watch(embeddings: torch.Tensor) -> torch.Tensor:
+            embeddings.register_hook(lambda gradient: found.append(gradient.flatten(0, 1).float()))
+            return embeddings.clone()  # A model may change it in place.
+
+        with self._changing_embeddings(watch):
+            yield found
 
     def _changing_embeddings(self, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.utils.hooks.RemovableHandle:
         embeddings: torch.nn.Module = self._module.model.get_input_embeddings()
@@ -194,10 +210,24 @@ class _Prober:
         return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
+@contextlib.contextmanager
+def _with_active_adapters(module: LossModule) -> Iterator[None]:
+    """LoRA's second factor starts at 0, which would hide the adapter's output and the first factor's gradient."""
+    factors = [parameter for name, parameter in module.named_parameters() if ".lora_B." in name]
+    for factor in map(local_tensor, factors):
+        factor.copy_(_signs(factor) * 0.002)
+    yield
+    for factor in map(local_tensor, factors):
+        factor.zero_()
+
+
+def _signs(like: torch.Tensor) -> torch.Tensor:
+    return torch.arange(like.numel(), device=like.device).view(like.shape).sin().sign()
+
+
 def _rounded_again(embeddings: torch.Tensor) -> torch.Tensor:
     """Each number moves by about a step of bf16."""
-    signs = torch.arange(embeddings.numel(), device=embeddings.device).view(embeddings.shape).sin().sign()
-    return (embeddings * (1 + signs * 2.0**-7)).to(embeddings.dtype)
+    return (embeddings * (1 + _signs(embeddings) * 2.0**-7)).to(embeddings.dtype)
 
 
 def _sample_of_gradient(parameter: torch.nn.Parameter) -> torch.Tensor:

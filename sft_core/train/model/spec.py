@@ -31,7 +31,7 @@ class ModelSpec(BaseModel):
 
     @classmethod
     def of(cls, settings: Training, token_ids: list[int], vocab_size: int | None) -> "ModelSpec":
-        """With master weights in fp32, until the memory is planned."""
+        """`master_weights: auto` is fp32 here, until the memory is planned."""
         lora = None
         if settings.lora_rank:
             lora = Lora(
@@ -41,7 +41,13 @@ class ModelSpec(BaseModel):
                 targets=settings.lora_targets,
                 token_ids=token_ids,
             )
-        return cls(vocab_size=vocab_size, lora=lora, load_in_4bit=settings.load_in_4bit)
+        is_lean = settings.master_weights == "bf16"
+        return cls(
+            master_weights="bf16" if is_lean else "fp32",
+            vocab_size=vocab_size,
+            lora=lora,
+            load_in_4bit=settings.load_in_4bit,
+        )
 
     @property
     def master_dtype(self) -> torch.dtype:

@@ -87,12 +87,37 @@ def _compiled_log_probs_and_gradient(*arguments: Any) -> Any:
 _compiled: Callable[[Any], Any] = functools.cache(torch.compile)
 
 
+class OutputLayer(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    rows: torch.Tensor | None = None
+    """Trained ones, which stand in for some of a frozen `weight`."""
+    row_ids: torch.Tensor | None = None
+
+    def detached(self, dtype: torch.dtype) -> "OutputLayer":
+        weight, bias, rows = (tensor if tensor is None else tensor.detach().to(dtype) for tensor in self[:3])
+        assert weight is not None
+        return OutputLayer(weight, bias, rows, self.row_ids)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = functional.linear(hidden, self.weight, self.bias)
+        if self.rows is not None:
+            bias = None if self.bias is None else self.bias[self.row_ids]
+            logits[:, self.row_ids] = functional.linear(hidden, self.rows, bias)
+        return logits
+
+    def hidden_gradient(self, of_logits: torch.Tensor) -> torch.Tensor:
+        gradient = of_logits @ self.weight
+        if self.rows is not None:
+            gradient += of_logits[:, self.row_ids] @ (self.rows - self.weight[self.row_ids])
+        return gradient
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     hidden: torch.Tensor
     """[targets, hidden size]: what the model gives its output layer for each."""
-    weight: torch.Tensor
-    bias: torch.Tensor | None
+    layer: OutputLayer
     targets: torch.Tensor
     transform: LogitTransform
     dtype: torch.dtype
@@ -102,47 +127,45 @@ class ChunkedHead:
     def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
         if not torch.is_grad_enabled():
             return -(self.log_probs() * weights).sum()
-        loss: torch.Tensor = _WeightedLoss.apply(self, weights, self.hidden, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        loss: torch.Tensor = _WeightedLoss.apply(self, weights, self.hidden, *self.layer[:3])  # type: ignore[no-untyped-call]
         return loss
 
     def log_probs(self) -> torch.Tensor:
-        found: torch.Tensor = _LogProbs.apply(self, self.hidden, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        found: torch.Tensor = _LogProbs.apply(self, self.hidden, *self.layer[:3])  # type: ignore[no-untyped-call]
         return found
 
     def evaluate(self) -> torch.Tensor:
         """The log-probabilities, with no gradient."""
-        weight, bias = self._in_dtype()
-        found = []
+        layer, found = self.layer.detached(self.dtype), []
         for hidden, targets in self._chunks(self.hidden.to(self.dtype), self.targets):
-            scores = self.transform(functional.linear(hidden, weight, bias).float())
+            scores = self.transform(layer.logits(hidden).float())
             found.append(-functional.cross_entropy(scores, targets, reduction="none"))
         return torch.cat(found)
 
     def differentiate(self, weights: torch.Tensor) -> tuple[torch.Tensor, Gradients]:
-        """The log-probabilities, and the gradients of their weighted loss for `hidden`, `weight` and `bias`."""
-        weight, bias = self._in_dtype()
+        """The log-probabilities, and the gradients of their weighted loss for `hidden` and the layer's parameters."""
+        layer = self.layer.detached(self.dtype)
         kernel = _compiled_log_probs_and_gradient if self.compiled else _log_probs_and_gradient
-        of_weight, of_bias = (
+        of_weight, of_bias, of_rows = (
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and tensor.requires_grad else None
-            for tensor in (self.weight, self.bias)
+            for tensor in self.layer[:3]
         )
         log_probs, of_hidden = [], []
         for hidden, *per_target in self._chunks(self.hidden.detach().to(self.dtype), self.targets, weights):
-            found, of_logits = kernel(functional.linear(hidden, weight, bias), *per_target, self.transform)
+            found, of_logits = kernel(layer.logits(hidden), *per_target, self.transform)
             log_probs.append(found)
-            of_hidden.append(of_logits @ weight)
+            of_hidden.append(layer.hidden_gradient(of_logits))
             if of_weight is not None:
                 _add_product_in_fp32(of_weight, of_logits.T, hidden)
             if of_bias is not None:
                 of_bias += of_logits.sum(0, dtype=torch.float32)
+            if of_rows is not None:
+                _add_product_in_fp32(of_rows, of_logits[:, layer.row_ids].T, hidden)
             del of_logits
-        return torch.cat(log_probs), [torch.cat(of_hidden), of_weight, of_bias]
-
-    def _in_dtype(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return self.weight.detach().to(self.dtype), None if self.bias is None else self.bias.detach().to(self.dtype)
+        return torch.cat(log_probs), [torch.cat(of_hidden), of_weight, of_bias, of_rows]
 
     def _chunks(self, *tensors: torch.Tensor) -> "zip[tuple[torch.Tensor, ...]]":
-        count = -(-len(self.targets) // chunk_targets(len(self.weight), self.hidden.device, self.compiled))
+        count = -(-len(self.targets) // chunk_targets(len(self.layer.weight), self.hidden.device, self.compiled))
         return zip(*(tensor.tensor_split(max(count, 1)) for tensor in tensors), strict=True)
 
 
