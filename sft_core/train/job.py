@@ -106,7 +106,8 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
     check_positions(base.name, base.config, manifest.longest_row)
     checkpoint = found.read(vocabulary) if found else None
-    data = open_data(store, manifest, settings, ranks, found.step if found else 0, checkpoint and checkpoint.loader)
+    steps_done, place = (checkpoint.step, checkpoint.loader) if checkpoint else (0, None)
+    data = open_data(store, manifest, settings, ranks, steps_done, place)
     if checkpoint:
         _check_resumable(checkpoint, settings, data, is_version_named=version is not None)
         spec = checkpoint.model

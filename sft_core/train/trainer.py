@@ -100,7 +100,7 @@ class Trainer:
                 self._wrapped, number == len(batches), plan.reduce_once, plan.keep_gathered
             )
             with accumulating, self._module.quick_products():
-                loss = sum(self._wrapped(batch, self._objective))
+                loss = self._wrapped(batch, self._objective).total
                 (loss * scale).backward()
             total += loss.detach()
         return total

@@ -112,7 +112,7 @@ def _gradients_on_cpu(
     gradient: Tensor, saved: list[Tensor], bounds: Tensor, behind: int, scale: float | None
 ) -> list[Tensor]:
     """`saved` has the query, key, value, output and log-sums. Gives the gradients of the first three."""
-    gradients = _gradients(gradient, saved)
+    gradients: list[Tensor] = _gradients(gradient, saved)
     for row, options in _rows(bounds, behind, scale):
         found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_cut(row, gradient, *saved), **options

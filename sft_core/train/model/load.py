@@ -69,7 +69,7 @@ class PretrainedModel:
         digests = []
         for path in sorted(path for pattern in _WEIGHT_FILES for path in Path(self.path).glob(pattern)):
             with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+                digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
         return key_of(digests)
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:

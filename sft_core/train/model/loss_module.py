@@ -44,6 +44,10 @@ class Losses(NamedTuple):
     auxiliary: torch.Tensor
     """What the model adds to its own loss, such as for the balance of its experts."""
 
+    @property
+    def total(self) -> torch.Tensor:
+        return self.objective + self.auxiliary
+
 
 class LossModule(torch.nn.Module):
     """A module, so that DDP and FSDP see the output layer being used inside a forward pass."""

@@ -24,7 +24,7 @@ def wrap_ddp(module: LossModule) -> DistributedDataParallel:
     wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, find_unused_parameters=True)
     wrapped.broadcast_buffers = wrapped.forward_sync_buffers = False  # Ranks take unequal numbers of passes.
     with module.quick_products():
-        sum(wrapped(idle_batch(module.layout(), module.device), SFT)).backward()
+        wrapped(idle_batch(module.layout(), module.device), SFT).total.backward()
     wrapped.zero_grad(set_to_none=False)
     return wrapped
 

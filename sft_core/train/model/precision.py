@@ -29,7 +29,7 @@ def autocast(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractCon
 def quick_products(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager[object]:
     """For forward and backward passes. A CPU with no bf16 of its own multiplies it 10 to 100 times slower than fp32."""
     is_emulated = device.type == "cpu" and dtype == torch.bfloat16 and not _cpu_has_bf16()
-    return _ProductsThroughFp32() if is_emulated else contextlib.nullcontext()
+    return _ProductsThroughFp32() if is_emulated else contextlib.nullcontext()  # type: ignore[no-untyped-call]
 
 
 @functools.cache

@@ -166,8 +166,7 @@ class _Prober:
     def _run(self, copies: int = 1) -> _Result:
         batch = self._batch(copies)
         with self._embedding_gradients() as of_embeddings, self._module.quick_products():
-            losses = self._module(batch, SFT)
-            loss = (losses.objective + losses.auxiliary) / len(batch.targets)
+            loss = self._module(batch, SFT).total / len(batch.targets)
             loss.backward()
         trained = [parameter for parameter in self._module.parameters() if parameter.requires_grad]
         samples = [*map(_sample_of_gradient, trained)] or [of_embeddings[0].sum(0)]

@@ -1,7 +1,7 @@
 """What a run minimises. An objective is a function of the output layer and a batch, and a count to divide it by."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -10,7 +10,8 @@ from sft_core.train.batching import PackedBatch
 from sft_core.train.objectives.head import Head
 
 
-class Objective(NamedTuple):
+@dataclass(frozen=True)
+class Objective:
     loss: Callable[[Head, PackedBatch], torch.Tensor]
     """Summed over a microbatch, and 0 where all its weights are."""
     count: Callable[[Examples], float]
