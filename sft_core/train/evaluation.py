@@ -13,11 +13,13 @@ from sft_core import progress
 from sft_core.config.training import Precision
 from sft_core.data.results import Evaluation, Generation, Scores
 from sft_core.errors import SftError
+from sft_core.loader.batches import Items
 from sft_core.loader.collate import Collator
 from sft_core.loader.dataset import Dataset
 from sft_core.loader.loader import Loader
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
+from sft_core.train.batching import microbatches
 from sft_core.train.distributed import Ranks
 from sft_core.train.model.build import build_model
 from sft_core.train.model.load import PretrainedModel
@@ -27,7 +29,7 @@ from sft_core.train.model.precision import compute_dtype
 from sft_core.train.model.spec import ModelSpec
 from sft_core.train.model.vocabulary import compare_tokens, size_to_grow_to
 from sft_core.train.objectives.sft import SFT
-from sft_core.train.validation import summed_loss, validation_loaders
+from sft_core.train.validation import losses, summed_loss, validation_loaders
 
 _PASS_TOKENS = 8192
 
@@ -74,10 +76,10 @@ class Evaluator:
         scores, generations = {}, []
         counts = {source: self._manifest.sources[source].splits["val"].rows for source in self._loaders}
         progress.report(progress.Event("eval", message=f"Scoring {sum(counts.values()):,} rows."))
-        losses = {source: self._loss(loader) for source, loader in self._loaders.items()}
+        loss_of = {source: self._loss(loader) for source, loader in self._loaders.items()}
         self._module.use(FastPaths())  # Generating needs the model's own attention, which has a cache.
         for source, loader in self._loaders.items():
-            rows, loss = counts[source], losses[source]
+            rows, loss = counts[source], loss_of[source]
             questions = sorted(_questions(loader, rows, most_generations), key=lambda question: question.room)
             found = [
                 generation
@@ -92,7 +94,11 @@ class Evaluator:
     def _loss(self, loader: Loader) -> float:
         layout = self._module.layout(pad_id=self._manifest.tokenizer.pad_id)
         layout = dataclasses.replace(layout, tokens=min(layout.tokens, _PASS_TOKENS))
-        total, count = summed_loss(self._module, SFT, loader, layout, self._ranks)
+
+        def losses_of(items: Items) -> torch.Tensor:
+            return losses(self._module, SFT, microbatches(items, layout, self._ranks.device))
+
+        total, count = summed_loss(losses_of, SFT, loader, self._ranks)
         return total / count
 
     def _generate(self, source: str, questions: list[_Question]) -> Iterator[Generation]:

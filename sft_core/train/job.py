@@ -104,7 +104,6 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     tokenizer = Dataset(store, manifest).tokenizer()
     _check_supported(base, settings, ranks.device)
     vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
-    check_positions(base.name, base.config, manifest.longest_row)
     checkpoint = found.read(vocabulary) if found else None
     steps_done, place = (checkpoint.step, checkpoint.loader) if checkpoint else (0, None)
     data = open_data(store, manifest, settings, ranks, steps_done, place)
@@ -112,6 +111,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
         _check_resumable(checkpoint, settings, data, is_version_named=version is not None)
         spec = checkpoint.model
     else:
+        check_positions(base.name, base.config, manifest.longest_row)
         spec = ModelSpec.of(settings, vocabulary.special_ids, size_to_grow_to(vocabulary, store, manifest, ranks))
     base = dataclasses.replace(base, as_causal_lm=spec.as_causal_lm)
 

@@ -72,7 +72,8 @@ class Trainer:
             self._memory.size.flops(examples.lengths, int(examples.is_target.sum())),
         )
 
-        loss = self._forward_backward_in_memory(batch, scale=ranks.count / count)  # Ranks' gradients are averaged.
+        scale = ranks.count / count  # Ranks' gradients are averaged.
+        loss = self._in_memory(batch, lambda passes: self.forward_backward(passes, scale))
         loss = ranks.sum_on_device(loss) / count
         limit = self._settings.max_grad_norm or math.inf
         norm = full_tensor(torch.nn.utils.clip_grad_norm_(self.trained.values(), limit)).float()
@@ -138,9 +139,13 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         """`val_loss`, and that of each source if there are several. Empty with no validation rows."""
-        data, layout = self._job.data, self._layout(self.choices.plan)
+        data, score = self._job.data, functools.partial(validation.losses, self._module, self._objective)
+
+        def losses_of(items: Items) -> torch.Tensor:
+            return self._in_memory(self.lay_out(items), score)
+
         sums = {
-            source: validation.summed_loss(self._module, self._objective, loader, layout, self._ranks)
+            source: validation.summed_loss(losses_of, self._objective, loader, self._ranks)
             for source, loader in data.val.items()
         }
         if not sums:
@@ -179,13 +184,13 @@ class Trainer:
         with parallel.in_isolation(self._wrapped):
             return unless_out_of_memory(try_passes) is not None
 
-    def _forward_backward_in_memory(self, batch: Batch, scale: float) -> torch.Tensor:
-        """One process that runs out of memory starts the step over, with smaller passes."""
+    def _in_memory(self, batch: Batch, run: Callable[[list[PackedBatch]], torch.Tensor]) -> torch.Tensor:
+        """Run a batch's passes. One process that runs out of memory starts over, with smaller ones."""
         while True:
             if batch.plan != self.choices.plan:
                 batch = self.lay_out(batch.items)
             passes = parallel.in_step_with_others(batch.microbatches, self._module, self._ranks)
-            if (loss := unless_out_of_memory(functools.partial(self.forward_backward, passes, scale))) is not None:
+            if (loss := unless_out_of_memory(functools.partial(run, passes))) is not None:
                 return loss
             if self._ranks.count > 1:
                 raise SftError(
@@ -193,7 +198,7 @@ class Trainer:
                     f"{batch.plan.microbatch_tokens // 2} or --gradient-checkpointing. It resumes from any checkpoint."
                 )
             parallel.abandon_pass(self._wrapped)
-            self._shrink(batch.plan, max(batch.microbatches, key=lambda each: each.input_ids.numel()))
+            self._shrink(batch.plan, max(passes, key=lambda each: each.input_ids.numel()))
 
     def _shrink(self, plan: MemoryPlan, largest: PackedBatch) -> None:
         smaller = self._memory.smaller(plan, largest)
@@ -231,8 +236,10 @@ class Trainer:
         # One at a time, since a NaN may spread to all rows of a pass.
         layout = self._module.layout()
         alone = [lay_out(items.examples.take([row]), layout).to(ranks.device) for row in range(len(origins))]
-        losses = validation.losses(self._module, self._objective, alone, ranks).tolist()
-        bad = [origin for origin, loss in zip(origins, losses, strict=True) if not math.isfinite(loss)]
+        losses = validation.losses(
+            self._module, self._objective, parallel.in_step_with_others(alone, self._module, ranks)
+        )
+        bad = [origin for origin, loss in zip(origins, losses.tolist(), strict=False) if not math.isfinite(loss)]
         everyone = ranks.gather((bad, origins))
         rows = [row for bad, _ in everyone for row in bad] or [row for _, read in everyone for row in read]
         return SftError(

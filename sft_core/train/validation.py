@@ -1,15 +1,17 @@
 """The validation loss, by the same paths as training."""
 
+from collections.abc import Callable
+
 import torch
 
+from sft_core.loader.batches import Items
 from sft_core.loader.dataset import Dataset, example_loader
 from sft_core.loader.loader import Loader
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
-from sft_core.train.batching import Layout, PackedBatch, microbatches
+from sft_core.train.batching import PackedBatch
 from sft_core.train.distributed import Ranks
 from sft_core.train.model.loss_module import LossModule
-from sft_core.train.model.parallel import in_step_with_others
 from sft_core.train.objectives import Objective
 
 _ROWS_AT_ONCE = 64
@@ -28,23 +30,23 @@ def validation_loaders(store: Store, manifest: Manifest, ranks: Ranks) -> dict[s
 
 
 def summed_loss(
-    module: LossModule, objective: Objective, loader: Loader, layout: Layout, ranks: Ranks
+    losses_of: Callable[[Items], torch.Tensor], objective: Objective, loader: Loader, ranks: Ranks
 ) -> tuple[float, float]:
-    """The loss of all rows on all ranks, without what a model adds to it, and the count that it is a mean over."""
+    """The loss of all rows on all ranks, and the count that it is a mean over."""
     total, count = torch.zeros((), dtype=torch.float64, device=ranks.device), 0.0
     for items in loader:
-        total += losses(module, objective, microbatches(items, layout, ranks.device), ranks).double().sum()
+        total += losses_of(items).double().sum()
         count += objective.count(items.examples)
     loss, count = ranks.sum(float(total), count)
     return loss, count
 
 
 @torch.no_grad()
-def losses(module: LossModule, objective: Objective, batches: list[PackedBatch], ranks: Ranks) -> torch.Tensor:
-    """[batches], with no dropout. All ranks call this."""
-    was_training, filled = module.training, in_step_with_others(batches, module, ranks)
-    module.eval()
-    with module.quick_products():
-        found = torch.stack([module(batch, objective).objective for batch in filled])
-    module.train(was_training)
-    return found[: len(batches)]
+def losses(module: LossModule, objective: Objective, batches: list[PackedBatch]) -> torch.Tensor:
+    """[batches], with no dropout, and without what a model adds to its loss."""
+    was_training = module.training
+    try:
+        with module.eval().quick_products():
+            return torch.stack([module(batch, objective).objective for batch in batches])
+    finally:
+        module.train(was_training)

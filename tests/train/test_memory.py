@@ -103,6 +103,15 @@ def test_one_process_that_runs_out_of_memory_redoes_the_step_and_a_resumed_run_r
         assert curve(out, name) == pytest.approx(curve(expected, name), rel=1e-4)
 
 
+def test_validation_that_runs_out_of_memory_is_redone_too(ready):
+    run = ready()
+    expected = run.trainer.validate()
+    embeddings = run.model.module.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, ids, __: torch.empty(2**50) if ids[0].numel() > 200 else None)
+    assert run.trainer.validate() == pytest.approx(expected, rel=1e-5)
+    assert run.trainer.choices.plan.microbatch_tokens < 400
+
+
 def test_a_row_that_does_not_fit_alone_is_recomputed(tune, monkeypatch):
     forward_backward = trainer.Trainer.forward_backward
 

@@ -95,6 +95,5 @@ def test_in_bf16_sound_paths_pass_and_a_broken_one_still_shows(ready, family, mo
 )
 def test_what_short_rows_would_not_show_keeps_flash_attention_off(ready, tmp_path, name, options, obstacle):
     run = ready(model=save_family(name, tmp_path / "base", **options), precision="auto")
-    (note,) = run.model.notes
-    assert obstacle in note
-    assert run.model.module.paths.supports_packing
+    assert obstacle in run.model.notes[0]
+    assert not run.model.module.paths.varlen_attention

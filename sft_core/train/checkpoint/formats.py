@@ -100,6 +100,7 @@ def _model_before_format_3(values: dict[str, Any], vocabulary: Vocabulary) -> Mo
     """Those runs had weights in fp32, and grew the embeddings for any token of the tokenizer."""
     size = vocabulary.size if vocabulary.size > vocabulary.embedding_rows else None
     spec = ModelSpec.of(Training(**values["settings"]), vocabulary.special_ids, size)
+    spec = spec.model_copy(update={"tied_as_in_config": True})
     if not values.get("began_in_format_1", True):
         return spec
     lora = spec.lora and spec.lora.model_copy(update={"targets": "all-linear", "token_ids": vocabulary.template_ids})

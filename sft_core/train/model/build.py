@@ -111,7 +111,7 @@ def usual_paths(base: PretrainedModel, dtype: torch.dtype, device: torch.device)
 
 def make_trainable(model: Any, base: PretrainedModel, spec: ModelSpec) -> TrainableModel:
     """The changes that decide a model's tensors. A skeleton takes them too."""
-    is_tied_in_config = _untie_in_config(model)
+    is_tied_in_config = not spec.tied_as_in_config and _untie_in_config(model)
     if spec.vocab_size:
         resize_embeddings(model, spec.vocab_size)
     stored, tensors = model.state_dict().keys(), [*model.named_parameters(), *model.named_buffers()]

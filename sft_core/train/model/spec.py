@@ -28,6 +28,9 @@ class ModelSpec(BaseModel):
     lora: Lora | None = None
     load_in_4bit: bool = False
     as_causal_lm: bool = False
+    """Load it through `AutoModelForCausalLM`, which may leave out a tower."""
+    tied_as_in_config: bool = False
+    """Believe a config that ties the head to the embeddings, even where the files have a head of its own."""
 
     @classmethod
     def of(cls, settings: Training, token_ids: list[int], vocab_size: int | None) -> "ModelSpec":

@@ -151,7 +151,9 @@ class ChunkedHead:
             for tensor in self.layer[:3]
         )
         log_probs, of_hidden = [], []
-        for hidden, targets, weights_of_chunk in self._chunks(self.hidden.detach().to(self.dtype), self.targets, weights):
+        for hidden, targets, weights_of_chunk in self._chunks(
+            self.hidden.detach().to(self.dtype), self.targets, weights
+        ):
             found, of_logits = kernel(layer.logits(hidden), targets, weights_of_chunk, self.transform)
             log_probs.append(found)
             of_hidden.append(layer.hidden_gradient(of_logits))
