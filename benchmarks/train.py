@@ -113,7 +113,7 @@ def run_memory(folder: Path) -> Iterator[str]:
                 command = [*SFT, "train", url, "--out", out, "--max-steps", 2, "--direct", "--json", *options]
                 estimate = json.loads(measure(*command, "--dry-run").output)["memory_bytes"] / 1e6
                 peak = measure(*command).largest_mb
-            return f"  {label:28}{peak:,.0f} MB, estimated {estimate:,.0f} MB: {estimate / peak - 1:+.0%}"
+            return f"  {label:30}{peak:,.0f} MB, estimated {estimate:,.0f} MB: {estimate / peak - 1:+.0%}"
 
         yield "memory of training"
         texts = [{"text": " ".join(corpus.english_sentences()[200 * n :][:200])} for n in range(8)]

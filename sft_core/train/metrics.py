@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sft_core.store.storage import Store
+from sft_core.train.model.precision import quick_products
 from sft_core.train.out_folder import METRICS, PICTURE
 
 Metrics = list[dict[str, float]]
@@ -80,7 +81,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
     for _ in range(5):
         started = Moment(device)
-        torch.mm(matrix, matrix)
+        with quick_products(dtype, device):
+            torch.mm(matrix, matrix)
         times.append(Moment(device).seconds_since(started))
     return 2 * size**3 / min(times)
 

@@ -108,6 +108,7 @@ def test_a_padded_batch_costs_only_its_real_tokens(small, tune):
 def test_bf16_follows_fp32(tune, values):
     exact, rough = tune("a", **values), tune("b", precision="bf16", **values)
     assert curve(exact.out) != curve(rough.out) == pytest.approx(curve(exact.out), rel=0.03)
+    assert max(curve(rough.out, "mfu")) < 1
 
 
 @pytest.mark.slow
