@@ -116,7 +116,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     base = dataclasses.replace(base, as_causal_lm=spec.as_causal_lm)
 
     skeleton = make_trainable(base.skeleton(torch.float32), base, spec)
-    budget = min(ranks.gather(memory_budget(ranks.device)))
+    budget = min(ranks.gather(memory_budget(ranks.device, settings.nproc)))
     memory = _memory_model(
         skeleton.model, base, spec, settings, data, ranks, _kept_choices(checkpoint, settings, ranks)
     )

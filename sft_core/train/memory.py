@@ -28,6 +28,8 @@ _ENOUGH_TOKENS = {"cpu": CPU_TOKENS, "cuda": 2048}
 """A smaller pass leaves the device idle, which costs more than recomputing does."""
 _CUDA_BYTES = 10**9
 """The context, and the workspaces of cuBLAS and NCCL."""
+_PYTHON_BYTES = 10**9
+"""Main memory for the interpreter and its libraries."""
 _BYTES_IN_4_BITS = 0.52
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -170,11 +172,11 @@ class MemoryModel:
         return logits * (2 * self.dtype.itemsize if self.paths.compiled else 3 * 4)
 
 
-def memory_budget(device: torch.device) -> float:
+def memory_budget(device: torch.device, nproc: int) -> float:
     """The bytes that this process may plan with. On a CPU it does not vary with the load, so that runs repeat."""
     if device.type == "cuda":
         return _USABLE * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) + _CUDA_BYTES / 2
-    return _USABLE * host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 10**9
+    return _USABLE * host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", nproc)) - _PYTHON_BYTES
 
 
 def host_memory() -> int:

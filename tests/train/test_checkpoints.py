@@ -16,7 +16,7 @@ from tests.support import curve, messages_of
 from tests.train.families import load_as_saved, save_family
 from tests.train.hub import serving_models
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 EXACT = {"rtol": 0, "atol": 0} if not torch.cuda.is_available() else {"rtol": 0.05, "atol": 0.02}
 
 
@@ -31,7 +31,6 @@ def broken_and_whole(tune, **values):
     return load_file(f"{out}/model.safetensors"), whole
 
 
-@pytest.mark.slow
 def test_bf16_masters_resume_exactly_and_are_kept_under_auto(tune):
     resumed, whole = broken_and_whole(tune, master_weights="bf16", precision="auto")
     assert {tensor.dtype for tensor in resumed.values()} == {torch.bfloat16}

@@ -77,9 +77,10 @@ def test_fsdp_reduces_once_a_step_where_the_memory_allows(on_a_gpu):
     assert [(plan.reduce_once, plan.keep_gathered) for plan in plans] == [(False, False), (True, False), (True, True)]
 
 
+@pytest.mark.slow
 def test_the_dry_run_shows_what_auto_chose(small, settings, llama_8b, monkeypatch):
     def chosen(budget):
-        monkeypatch.setattr(job, "memory_budget", lambda _: budget)
+        monkeypatch.setattr(job, "memory_budget", lambda *_: budget)
         found = estimate(small.url, None, settings(model=llama_8b, precision="bf16", lora_rank=None))
         assert f"master_weights: {found.chosen['master_weights']}" in found.notes[-1]
         return found.chosen
@@ -89,6 +90,7 @@ def test_the_dry_run_shows_what_auto_chose(small, settings, llama_8b, monkeypatc
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_one_process_that_runs_out_of_memory_redoes_the_step_and_a_resumed_run_remembers(tune, monkeypatch):
     expected = tune("roomy", batch_size=8, max_steps=6, schedule="constant").out
     limit_memory(monkeypatch, 200)
@@ -124,6 +126,7 @@ def test_a_row_that_does_not_fit_alone_is_recomputed(tune, monkeypatch):
     assert stored["choices"]["plan"]["recomputed_blocks"] == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_names_the_settings_that_are_left(tune, monkeypatch):
     limit_memory(monkeypatch, 0)
     with pytest.raises(SftError, match=r"ran out of memory. Try --sharding .* --load-in-4bit") as caught:

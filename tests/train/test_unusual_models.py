@@ -16,7 +16,7 @@ from sft_core.train.estimate import estimate
 from tests.support import BYTES, chat, chats, curve, messages_of
 from tests.train.families import SIZES, TOWER, load_as_saved, loss_of, save_family, save_model
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def edit_config(folder, **values):
@@ -149,14 +149,12 @@ def test_a_head_of_its_own_stays_so_where_the_config_says_tied(tune, small, buil
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
 
 
-@pytest.mark.slow
 def test_4_bits_train_with_tied_embeddings(tune, small, tmp_path):
     result = tune(model=save_family("qwen3", tmp_path / "base", **WIDE), lora_rank=4, load_in_4bit=True)
     assert result.val_loss < result.val_loss_before
     assert loss_of(load_as_saved(result.out), small.val) == pytest.approx(result.val_loss, rel=0.1)
 
 
-@pytest.mark.slow
 def test_the_estimate_and_the_advice_know_that_experts_stay_whole_in_4_bits(ready, small, settings, tmp_path):
     base = save_family("qwen3_moe", tmp_path / "base", **WIDE, moe_intermediate_size=256, num_experts=8)
     values = {"model": base, "lora_rank": 2, "lora_targets": "q_proj"}
@@ -237,7 +235,6 @@ def test_a_token_past_the_embeddings_makes_them_grow_only_if_it_is_used(tune, bu
         assert loss_of(adapted, data.rows) == pytest.approx(loss_of(load_as_saved(out), data.rows), rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("values", [{}, {"lora_rank": 2}])
 def test_llama_vision_trains_though_its_head_is_shorter_than_its_embeddings(tune, build, with_extra_token, values):
     text = SIZES | {"num_hidden_layers": 3, "cross_attention_layers": [1], "pad_token_id": 0, "bos_token_id": 1}
@@ -252,7 +249,6 @@ def test_llama_vision_trains_though_its_head_is_shorter_than_its_embeddings(tune
     assert result.val_loss_before > result.val_loss == pytest.approx(loss_of(saved, data.val), rel=1e-4)
 
 
-@pytest.mark.slow
 def test_a_recurrent_model_trains_packed_rows_apart_and_its_decay_rates_do_not_decay(tune, small, tmp_path):
     config = tf.MambaConfig(vocab_size=257, hidden_size=8, num_hidden_layers=1)
     base = save_model(lambda: tf.MambaForCausalLM(config), tmp_path / "base")

@@ -27,7 +27,7 @@ def max_positions(config: Any) -> int | None:
 def check_positions(name: str, config: Any, longest_row: int) -> None:
     limit = max_positions(config)
     if limit and limit < longest_row:
-        scaling = f"{{rope_parameters: {{rope_type: yarn, factor: {-(-longest_row // limit)}}}}}"
+        scaling = f"{{rope_parameters: {{rope_type: yarn, factor: {-(-longest_row // limit)}.0}}}}"
         extend = (
             f", or extend the model with config_overrides: {scaling}" if any(_ropes(config.get_text_config())) else ""
         )
