@@ -13,7 +13,6 @@ from sft_core.errors import SftError
 from sft_core.store import remote
 from sft_core.store.outputs import claim
 from sft_core.store.storage import TEMPORARY_PATTERN, Store
-from sft_core.train.checkpoint import TENSOR_FILES
 from sft_core.train.record import RECORD
 
 CHECKPOINT_FOLDER = r"checkpoints/step-(\d{8,})/"
@@ -21,7 +20,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 METRICS, PICTURE = "metrics.jsonl", "loss.png"
 _STAGING = "checkpoints/new-model"
 _OWN_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_UNFINISHED_CHECKPOINT = re.compile(rf"{CHECKPOINT_FOLDER}({TENSOR_FILES}|{TEMPORARY_PATTERN})")
+_UNFINISHED_CHECKPOINT = re.compile(rf"{CHECKPOINT_FOLDER}(\d+-\d+\.bin|state\.pt|{TEMPORARY_PATTERN})")
 _MODEL_FILE = re.compile(
     r"""
     .*\.(safetensors|gguf|onnx)(\.index\.json)? | (pytorch|adapter|tf|flax)_model.* | consolidated\..*
