@@ -34,7 +34,7 @@ from sft_core.train.model.vocabulary import compare_tokens, has_own_tokenizer, s
 from sft_core.train.out_folder import check_out
 
 _SECONDS_TO_REPAY_COMPILING = 300
-"""Compiling takes about a minute, and saves about a fifth."""
+"""This assumes that compiling takes a minute and saves a fifth, which has not been measured on a GPU."""
 _USUAL_MFU = 0.3
 
 
