@@ -1,5 +1,13 @@
 import httpx
 import pytest
+import tenacity
+
+# The server answers 503 while another request writes to its SQLite file. Prefect's own client tries again too.
+_while_busy = tenacity.retry(
+    retry=tenacity.retry_if_result(lambda response: response.status_code == httpx.codes.SERVICE_UNAVAILABLE),
+    wait=tenacity.wait_random(0.05, 0.5),
+    stop=tenacity.stop_after_delay(60),
+)
 
 
 class Api:
@@ -9,13 +17,17 @@ class Api:
         self.env, self._client = {"PREFECT_API_URL": url}, httpx.Client(base_url=url, timeout=60)
 
     def get(self, path, **query):
-        return self._client.get(path, params=query).raise_for_status().json()
+        return self._request("GET", path, params=query).raise_for_status().json()
 
     def post(self, path, **body):
-        return self._client.post(path, json=body)
+        return self._request("POST", path, json=body)
 
     def patch(self, path, **body):
-        return self._client.patch(path, json=body)
+        return self._request("PATCH", path, json=body)
+
+    @_while_busy
+    def _request(self, method, path, **options):
+        return self._client.request(method, path, **options)
 
     def find(self, kind, **filters):
         return self.post(f"/{kind}/filter", **filters).raise_for_status().json()
