@@ -16,7 +16,7 @@ def name_of(function: Function) -> str:
     return f"{named.__module__}:{getattr(named, '__qualname__', 'function')}"
 
 
-def _checked(value: Any) -> Any:
+def check_function(value: Any) -> Any:
     if callable(value):
         return value
     if not isinstance(value, str) or not re.fullmatch(r"(.+\.py|[\w.]+):\w+", value):
@@ -27,5 +27,8 @@ def _checked(value: Any) -> Any:
 
 
 FunctionSetting = Annotated[
-    Function, PlainValidator(_checked), PlainSerializer(name_of, when_used="json"), WithJsonSchema({"type": "string"})
+    Function,
+    PlainValidator(check_function),
+    PlainSerializer(name_of, when_used="json"),
+    WithJsonSchema({"type": "string"}),
 ]

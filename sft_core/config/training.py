@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
 
+from sft_core.config.metric_names import MetricName
 from sft_core.config.option import Option
 from sft_core.config.settings import Location, Settings, expecting
 
@@ -99,6 +100,10 @@ class Training(Settings):
     """Steps between evaluations."""
     max_loss_increase: Annotated[float, Option("Validation")] = Field(0.5, ge=0)
     """A run fails if its validation loss ends over this fraction above its start, and by over 0.1."""
+    keep_best: Annotated[bool, Option("Validation")] = False
+    """Save the model of the lowest validation loss, in place of the last."""
+    promote_on: Annotated[MetricName, Option("Validation", "NAME|FILE.py:FUNCTION")] = "loss"
+    """The score by which a deployment's new model must be no worse than the current one."""
     checkpoint_every: Annotated[int, Option("Checkpoints and tracking")] = Field(200, ge=1)
     """Steps between checkpoints."""
     keep_checkpoints: Annotated[int, Option("Checkpoints and tracking")] = Field(2, ge=1)

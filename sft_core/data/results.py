@@ -1,6 +1,8 @@
 """What a training run, its dry run and an evaluation return."""
 
-from pydantic import BaseModel
+from typing import Literal
+
+from pydantic import BaseModel, Field
 
 
 class TrainResult(BaseModel):
@@ -39,16 +41,48 @@ class Generation(BaseModel):
     reference: str
     generated: str
     stopped: bool
+    """False if it was cut off."""
+    scores: dict[str, float] = {}
+    """This answer's own, by metric."""
 
 
-class Scores(BaseModel):
-    loss: float
+class Scores(BaseModel, extra="allow"):
+    """Those of one source. Each metric that suits its references, or was asked for, is a further field."""
+
+    loss: float | None = None
+    """None for a served model."""
     stop_rate: float | None = None
     """With the next two, None for a source of plain text, which has no prompts."""
     exact_match: float | None = None
     chrf: float | None = None
     rows: int
     generated: int
+    cut_off: int = 0
+    """The answers that reached the limit on new tokens."""
+    left_out: int = 0
+    """The rows that a model was trained on. No score counts them, and nor does `rows`."""
+    intervals: dict[str, tuple[float, float]] = {}
+    """At 95%, for each metric. One group gives none."""
+
+    def by_metric(self) -> dict[str, float]:
+        fixed = {name: getattr(self, name) for name in ("loss", "stop_rate", "exact_match", "chrf")}
+        return {name: score for name, score in (fixed | (self.model_extra or {})).items() if score is not None}
+
+
+class Comparison(BaseModel):
+    """One metric of two models, on the same rows of all sources."""
+
+    score: float
+    against: float
+    difference: float
+    """The model's score, less that of the one that it is compared against."""
+    low: float | None
+    """With `high`, the difference's interval at 95%. With `detectable`, None if there is only one group."""
+    high: float | None
+    verdict: Literal["better", "worse", "unclear"]
+    detectable: float | None
+    """The smallest true difference that this many rows would show, 4 times in 5."""
+    groups: int
 
 
 class Evaluation(BaseModel):
@@ -56,3 +90,7 @@ class Evaluation(BaseModel):
     model: str
     sources: dict[str, Scores]
     generations: list[Generation]
+    notes: list[str] = []
+    against: "Evaluation | None" = Field(None, exclude_if=lambda value: value is None)
+    """The other model's. Its generations answer the same prompts, in the same order."""
+    comparison: dict[str, Comparison] | None = Field(None, exclude_if=lambda value: value is None)

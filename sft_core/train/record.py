@@ -28,5 +28,5 @@ def finished_run(settings: Training, version: str) -> TrainResult | None:
 
 
 def _what_is_trained(settings: Training) -> dict[str, object]:
-    speed = {"batch_size", "microbatch_tokens", "gradient_checkpointing", "compile"}
-    return settings.model_dump(exclude=speed) | {"global_batch_size": settings.rows_per_step(settings.nproc)}
+    others = {"batch_size", "microbatch_tokens", "gradient_checkpointing", "compile", "promote_on"}
+    return settings.model_dump(exclude=others) | {"global_batch_size": settings.rows_per_step(settings.nproc)}

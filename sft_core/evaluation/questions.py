@@ -1,0 +1,27 @@
+"""The questions in a row: each trained answer, with all that comes before it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sft_core.data.examples import Examples
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: list[int]
+    answer: list[int]
+    """The reference, with its stop token if it has one."""
+    row: dict[str, Any]
+    """The shard's text columns: `source`, `origin`, `group`, and those that the recipe keeps."""
+
+
+def questions_of(example: Examples, row: dict[str, Any]) -> Iterator[Question]:
+    """From one example. Plain text has at most its first token untrained, and so no prompt."""
+    ids = example["input_ids"].tolist()
+    edges = np.flatnonzero(np.diff(example.is_target, prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2).tolist():
+        if start > 1:
+            yield Question(ids[:start], ids[start:end], row)
