@@ -1,11 +1,9 @@
-"""The HTML report: one file with no script, that loads nothing."""
+"""The HTML report of a dataset."""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 from typing import Any
 
-import jinja2
 import numpy as np
 import yaml
 
@@ -13,11 +11,10 @@ from sft_core.data.examples import REQUIRED
 from sft_core.data.hashing import permutation
 from sft_core.data.rows import IGNORED, Int32
 from sft_core.loader.order import RUN_STEPS
+from sft_core.report.html import claim_page, render_page, write_page
 from sft_core.report.rows import read_rejects, read_row, viewer_of
-from sft_core.report.spans import printable
 from sft_core.report.terminal import describe_overlaps
 from sft_core.store.manifest import Manifest
-from sft_core.store.outputs import claim, folder_and_name
 from sft_core.store.shards import read_column
 from sft_core.store.storage import Store
 
@@ -25,21 +22,13 @@ _BINS = 32
 _BATCH = 8
 _EXAMPLES = 3
 _SAMPLE_TOKENS = 1200
-_SIGNATURE = b"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Dataset """
-"""How a report begins, by which a later one knows that it may take its place."""
+_KIND = "Dataset"
 
 
 def write_report(store: Store, manifest: Manifest, url: str, force: bool) -> None:
-    folder, name = folder_and_name(url)
     if not force:
-        claim(folder, [name], signature=_SIGNATURE)
-    folder.write(name, render_report(store, manifest).encode())
+        claim_page(url, _KIND)
+    write_page(url, render_report(store, manifest))
 
 
 def render_report(store: Store, manifest: Manifest) -> str:
@@ -54,12 +43,10 @@ def render_report(store: Store, manifest: Manifest) -> str:
         if len(examples[reject["reason"]]) < _EXAMPLES:
             examples[reject["reason"]].append(reject)
 
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"n": "{:,}".format, "percent": "{:.1%}".format, "printable": printable}
-    template = environment.from_string(files("sft_core.report").joinpath("page.html").read_text("utf-8"))
-    return template.render(
+    return render_page(
+        "page.html",
+        _KIND,
+        manifest.version,
         url=store.root,
         manifest=manifest,
         histograms={name: _histogram(np.concatenate(found), manifest.max_length) for name, found in by_source.items()},
