@@ -10,6 +10,9 @@ class TrainResult(BaseModel):
     val_loss_before: float | None
     """None when the dataset has no validation rows."""
     val_loss: float | None
+    """Of the saved model."""
+    saved_step: int
+    """The step whose model is saved: the last, or under keep_best that of the lowest validation loss."""
     train_loss: float
     """Of the last step."""
     resumed_from: int

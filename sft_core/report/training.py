@@ -15,6 +15,8 @@ _EXCERPT = 300
 
 def show_result(console: Console, result: TrainResult, out: str, has_adapter: bool) -> None:
     say(console, f"Trained {result.steps:,} steps on version {result.dataset_version}.")
+    if result.saved_step < result.steps:
+        say(console, f"Saved the model of step {result.saved_step:,}, which had the lowest validation loss.")
     if result.val_loss is not None:
         say(console, f"Validation loss: {result.val_loss_before:.4f} before, {result.val_loss:.4f} after.")
     adapter = " The LoRA adapter alone is in adapter/." if has_adapter else ""

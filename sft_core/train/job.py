@@ -30,7 +30,7 @@ from sft_core.train.model.positions import check_positions
 from sft_core.train.model.precision import compute_dtype
 from sft_core.train.model.size import ModelSize
 from sft_core.train.model.spec import ModelSpec
-from sft_core.train.model.vocabulary import compare_tokens, has_own_tokenizer, size_to_grow_to
+from sft_core.train.model.vocabulary import Vocabulary, compare_tokens, has_own_tokenizer, size_to_grow_to
 from sft_core.train.out_folder import check_out
 
 _SECONDS_TO_REPAY_COMPILING = 300
@@ -49,6 +49,7 @@ class Job:
     tokenizer: Any
     base: PretrainedModel
     commit: str | None
+    vocabulary: Vocabulary
     spec: ModelSpec
     memory: MemoryModel
     """With the fast paths that the run will try."""
@@ -107,6 +108,11 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     checkpoint = found.read(vocabulary) if found else None
     steps_done, place = (checkpoint.step, checkpoint.loader) if checkpoint else (0, None)
     data = open_data(store, manifest, settings, ranks, steps_done, place)
+    if settings.keep_best and not data.val:
+        raise SftError(
+            f"keep_best chooses by the validation loss, and {store.root} has no validation rows. "
+            "Run `sft prepare` with a higher --val-fraction, or leave keep_best out."
+        )
     if checkpoint:
         _check_resumable(checkpoint, settings, data, is_version_named=version is not None)
         spec = checkpoint.model
@@ -128,7 +134,22 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     expected = memory.paths
     if recurrent_mixers(skeleton.model.get_decoder()):
         expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False)
-    job = Job(settings, ranks, out, data, tokenizer, base, commit, spec, memory, expected, budget, checkpoint, notes)
+    job = Job(
+        settings,
+        ranks,
+        out,
+        data,
+        tokenizer,
+        base,
+        commit,
+        vocabulary,
+        spec,
+        memory,
+        expected,
+        budget,
+        checkpoint,
+        notes,
+    )
     if checkpoint and checkpoint.base.fingerprint not in (None, job.base_weights.fingerprint):
         raise SftError(
             f"The weights in {base.name} are not those that the run in {out.root} began with. "

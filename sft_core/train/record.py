@@ -23,7 +23,7 @@ def finished_run(settings: Training, version: str) -> TrainResult | None:
         if record["dataset_version"] == version and _what_is_trained(Training(**record["settings"])) == (
             _what_is_trained(settings)
         ):
-            return TrainResult(**record | {"resumed_from": record["steps"]})
+            return TrainResult(**{"saved_step": record["steps"]} | record | {"resumed_from": record["steps"]})
     return None
 
 

@@ -4,22 +4,24 @@ import contextlib
 import math
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from accelerate.utils import set_seed
 
 from sft_core.data.results import TrainResult
 from sft_core.errors import SftError, StoppedError
-from sft_core.train.checkpoint.resuming import restore
+from sft_core.train.checkpoint.formats import find_in, folder_of
+from sft_core.train.checkpoint.resuming import restore, restore_weights
 from sft_core.train.checkpoint.saving import Saver
-from sft_core.train.checkpoint.state import BaseWeights, Checkpoint
+from sft_core.train.checkpoint.state import Checkpoint
 from sft_core.train.job import Job, describe_choices
 from sft_core.train.metrics import Metrics, write_metrics
 from sft_core.train.model.build import BuiltModel, build_model
 from sft_core.train.model.export import Export
 from sft_core.train.objectives.sft import SFT
 from sft_core.train.optim import StochasticAdamW
-from sft_core.train.out_folder import check_out
+from sft_core.train.out_folder import check_out, checkpoint_steps
 from sft_core.train.record import write_record
 from sft_core.train.stopping import on_sigterm
 from sft_core.train.trackers import tracking
@@ -31,7 +33,7 @@ _LEAST_LOSS_INCREASE = 0.1
 def run_job(job: Job) -> TrainResult:
     """Train, and save the model. All ranks call this together."""
     settings, ranks = job.settings, job.ranks
-    base_weights = job.base_weights  # Taken now, while they are those that will be loaded.
+    _ = job.base_weights  # Read now, while they are those that will be loaded.
     model, trainer = set_up(job)
     resumed_from = trainer.steps_done
     with contextlib.ExitStack() as stack:
@@ -44,9 +46,12 @@ def run_job(job: Job) -> TrainResult:
             write_metrics(job.out, metrics)  # An `out` that cannot be written fails now.
             for name in settings.report_to:
                 stack.enter_context(tracking(name, job.out, settings.model_dump()))
-        _train(job, trainer, metrics, base_weights)
-        result = _result(job, metrics, resumed_from)
+        saved_step = _train(job, trainer, metrics)
+        result = _result(job, metrics, resumed_from, saved_step)
         _check_loss(result, settings.max_loss_increase)
+        if saved_step < trainer.steps_done:
+            best = find_in(folder_of(job.out, saved_step))
+            restore_weights(best.folder, best.read(job.vocabulary), trainer.trained)
         trainer.optimizer.state.clear()
         model.module.zero_grad()
         export.write_weights(job.out, ranks, settings.sharding)
@@ -75,7 +80,7 @@ def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
     ranks.report(message=describe_choices(job.chosen(trainer.choices)))
     set_seed(settings.seed + ranks.index)  # Equal weights, but different dropout.
     if job.checkpoint:
-        restore(job.out, job.checkpoint, trainer.trained, optimizer, ranks)
+        restore(folder_of(job.out, job.checkpoint.step), job.checkpoint, trainer.trained, optimizer, ranks)
         trainer.steps_done = job.checkpoint.step
         ranks.report(message=f"Resuming at step {trainer.steps_done}, on version {job.data.manifest.version}.")
         _announce_new_schedule(job, trainer, job.checkpoint.metrics)
@@ -91,10 +96,12 @@ def _announce_new_schedule(job: Job, trainer: Trainer, metrics: Metrics) -> None
         )
 
 
-def _train(job: Job, trainer: Trainer, metrics: Metrics, base_weights: BaseWeights) -> None:
-    """The steps, with validation and checkpoints between them. It adds to `metrics`."""
+def _train(job: Job, trainer: Trainer, metrics: Metrics) -> int:
+    """The steps, with validation and checkpoints between them. It adds to `metrics`, and gives the step to save."""
     settings, ranks, steps = job.settings, job.ranks, job.data.steps
     stop_asked, stops = threading.Event(), False
+    stored = ranks.gather(checkpoint_steps(job.out))[0]
+    best = _best_step(metrics, stored) if settings.keep_best else None
 
     def log(step: int, line: dict[str, float]) -> None:
         if line:
@@ -121,31 +128,44 @@ def _train(job: Job, trainer: Trainer, metrics: Metrics, base_weights: BaseWeigh
                 step = trainer.steps_done
                 if is_due(settings.eval_every):
                     log(step, trainer.validate())
-                if stops or is_due(settings.checkpoint_every):
-                    checkpoint = _checkpoint(job, trainer, metrics, base_weights)
-                    saver.save(checkpoint, trainer.trained, trainer.optimizer, wait=stops or step == steps)
+                    best = _best_step(metrics, [best, step]) if settings.keep_best else None
+                if stops or step == best or is_due(settings.checkpoint_every):
+                    checkpoint = _checkpoint(job, trainer, metrics)
+                    saver.save(checkpoint, trainer.trained, trainer.optimizer, stops or step == steps, spared=best)
                 if stops:
                     raise StoppedError(f"Stopped after step {step}, which is saved. Run the same command to go on.")
+    return best or steps
 
 
-def _checkpoint(job: Job, trainer: Trainer, metrics: Metrics, base_weights: BaseWeights) -> Checkpoint:
+def _validation_losses(metrics: Metrics) -> dict[int, float]:
+    return {int(line["step"]): line["val_loss"] for line in metrics if "val_loss" in line}
+
+
+def _best_step(metrics: Metrics, steps: Sequence[int | None]) -> int | None:
+    """Of these steps, the one with the lowest validation loss."""
+    losses = {step: loss for step, loss in _validation_losses(metrics).items() if step in steps}
+    return min(losses, key=losses.__getitem__, default=None)
+
+
+def _checkpoint(job: Job, trainer: Trainer, metrics: Metrics) -> Checkpoint:
     return Checkpoint(
         step=trainer.steps_done,
         settings=job.settings.model_dump(),
         loader=job.data.loader_state(trainer.steps_done),
         metrics=metrics,
         model=job.spec,
-        base=base_weights,
+        base=job.base_weights,
         choices=trainer.choices,
     )
 
 
-def _result(job: Job, metrics: Metrics, resumed_from: int) -> TrainResult:
-    validation = [line["val_loss"] for line in metrics if "val_loss" in line]
+def _result(job: Job, metrics: Metrics, resumed_from: int, saved_step: int) -> TrainResult:
+    losses = _validation_losses(metrics)
     return TrainResult(
         steps=job.data.steps,
-        val_loss_before=validation[0] if validation else None,
-        val_loss=validation[-1] if validation else None,
+        val_loss_before=losses.get(0),
+        val_loss=losses[max(step for step in losses if step <= saved_step)] if losses else None,
+        saved_step=saved_step,
         train_loss=[line["loss"] for line in metrics if "loss" in line][-1],
         resumed_from=resumed_from,
         dataset=job.data.store.root,

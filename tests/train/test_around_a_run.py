@@ -207,8 +207,8 @@ def test_a_rank_reads_only_its_share_of_a_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_files, "PIECE_BYTES", 100)
     store, tensor, share, sizes = Store(tmp_path), torch.randn(800, 9), torch.empty(100, 9), []
     index = {}
-    tensor_files.save(store, "a", {"t": tensor}, 0, None, index.update)
-    reader = tensor_files._Reader(store, "a", index)
+    tensor_files.save(store, {"t": tensor}, 0, None, index.update)
+    reader = tensor_files._Reader(store, index)
     read, planner = store.read, DefaultLoadPlanner()
     monkeypatch.setattr(store, "read", lambda name, start, end: sizes.append(end - start) or read(name, start, end))
     monkeypatch.setattr(planner, "resolve_tensor", lambda _: share)

@@ -17,7 +17,7 @@ from sft_core.errors import SftError, check_format, first_line
 from sft_core.store.sealed import unseal
 from sft_core.store.storage import Store
 from sft_core.train.checkpoint import tensor_files
-from sft_core.train.checkpoint.state import CHECKPOINT_FORMAT, Checkpoint, as_tensor, random_key
+from sft_core.train.checkpoint.state import CHECKPOINT_FILE, CHECKPOINT_FORMAT, Checkpoint, as_tensor, random_key
 from sft_core.train.model.spec import ModelSpec
 from sft_core.train.model.vocabulary import Vocabulary
 from sft_core.train.out_folder import checkpoint_folder, checkpoint_steps
@@ -36,9 +36,19 @@ class StoredTensors(NamedTuple):
 class Found:
     """A stored checkpoint. Earlier formats did not say what was done to the model, which the dataset must tell."""
 
-    store: Store
-    step: int
+    folder: Store
     _values: dict[str, Any]
+
+    @property
+    def settings(self) -> Training:
+        with reporting_damage(self.folder):
+            return Training(**self._values["settings"])
+
+    @property
+    def commit(self) -> str | None:
+        """That of the base model, when the run began."""
+        commit: str | None = self._values.get("base", {}).get("commit")
+        return commit
 
     @property
     def version(self) -> str:
@@ -46,53 +56,54 @@ class Found:
         return str(self._values["loader"]["version"])
 
     def commit_of(self, settings: Training) -> str | None:
-        """The commit of the base model that the run began with, if these settings name the same model."""
+        """The run's commit, if these settings name the same model."""
         stored = self._values.get("settings", {})
-        if (stored.get("model"), stored.get("revision")) != (settings.model, settings.revision):
-            return None
-        commit: str | None = self._values.get("base", {}).get("commit")
-        return commit
+        is_same_model = (stored.get("model"), stored.get("revision")) == (settings.model, settings.revision)
+        return self.commit if is_same_model else None
 
     def read(self, vocabulary: Vocabulary) -> Checkpoint:
         values = self._values
-        with reporting_damage(self.store, self.step):
+        with reporting_damage(self.folder):
             if values["format"] < 3:
                 metrics = [line | {"step": int(line["step"])} for line in values["metrics"]]
                 values = values | {"model": _model_before_format_3(values, vocabulary), "metrics": metrics}
             return Checkpoint.model_validate(values)
 
 
-def find_latest(store: Store) -> Found | None:
-    steps = checkpoint_steps(store)
-    if not steps:
-        return None
-    name = f"{checkpoint_folder(steps[-1])}/checkpoint.json"
-    with reporting_damage(store, steps[-1]):
-        data = store.read(name)
+def folder_of(out: Store, step: int) -> Store:
+    return Store(out.url(checkpoint_folder(step)))
+
+
+def find_latest(out: Store) -> Found | None:
+    steps = checkpoint_steps(out)
+    return find_in(folder_of(out, steps[-1])) if steps else None
+
+
+def find_in(folder: Store) -> Found:
+    with reporting_damage(folder):
+        data = folder.read(CHECKPOINT_FILE)
         values = unseal(data, required=False)
-        check_format(values.get("format"), CHECKPOINT_FORMAT, store.url(name))
+        check_format(values.get("format"), CHECKPOINT_FORMAT, folder.url(CHECKPOINT_FILE))
         if "version" not in values.get("loader", ()):
             raise ValueError("it names no version of a dataset")
-        return Found(store, steps[-1], values if values["format"] == 1 else unseal(data))
+        return Found(folder, values if values["format"] == 1 else unseal(data))
 
 
-def open_tensors(store: Store, checkpoint: Checkpoint) -> StoredTensors:
-    folder = checkpoint_folder(checkpoint.step)
+def open_tensors(folder: Store, checkpoint: Checkpoint) -> StoredTensors:
     if checkpoint.format == 1:
-        stored = _tensors_of_format_1(store, folder)
+        stored = _tensors_of_format_1(folder)
         return StoredTensors(stored, functools.partial(_copy, stored))
     like = {name: tensor.on_meta() for name, tensor in checkpoint.tensors.items()}
-    return StoredTensors(like, functools.partial(tensor_files.load, store, folder, checkpoint.tensors))
+    return StoredTensors(like, functools.partial(tensor_files.load, folder, checkpoint.tensors))
 
 
 @contextlib.contextmanager
-def reporting_damage(store: Store, step: int) -> Iterator[None]:
+def reporting_damage(folder: Store) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, FileNotFoundError) as error:
-        where = store.url(checkpoint_folder(step))
         raise SftError(
-            f"The checkpoint {where} is damaged: {first_line(error)}. Remove it to resume from the one before."
+            f"The checkpoint {folder.root} is damaged: {first_line(error)}. Remove it to resume from the one before."
         ) from None
 
 
@@ -107,11 +118,11 @@ def _model_before_format_3(values: dict[str, Any], vocabulary: Vocabulary) -> Mo
     return spec.model_copy(update={"lora": lora, "as_causal_lm": True})
 
 
-def _tensors_of_format_1(store: Store, folder: str) -> Tensors:
+def _tensors_of_format_1(folder: Store) -> Tensors:
     """One `torch.save` file, under today's names. It is a zip file, whose checksums torch does not check."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "state.pt")
-        store.download(f"{folder}/state.pt", path)
+        folder.download("state.pt", path)
         try:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():

@@ -9,7 +9,7 @@ from sft_core.config.training import Training
 from sft_core.errors import SftError
 from sft_core.loader.loader import differences
 from sft_core.store.storage import Store
-from sft_core.train.checkpoint.formats import open_tensors, reporting_damage
+from sft_core.train.checkpoint.formats import StoredTensors, open_tensors, reporting_damage
 from sft_core.train.checkpoint.state import Checkpoint, Parameters, random_key, set_random_state
 from sft_core.train.distributed import Ranks
 
@@ -42,18 +42,12 @@ def _changed(checkpoint: Checkpoint, settings: Training, names: tuple[str, ...])
 
 
 def restore(
-    store: Store, checkpoint: Checkpoint, trained: Parameters, optimizer: torch.optim.Optimizer, ranks: Ranks
+    folder: Store, checkpoint: Checkpoint, trained: Parameters, optimizer: torch.optim.Optimizer, ranks: Ranks
 ) -> None:
     """All ranks call this. The random state comes back only for the same number of ranks."""
-    with reporting_damage(store, checkpoint.step):
-        stored = open_tensors(store, checkpoint)
-        for name, parameter in trained.items():
-            if (like := stored.like.get(f"model/{name}")) is None or like.shape != parameter.shape:
-                raise SftError(
-                    f"The checkpoint in {store.root} has no {name} of shape {list(parameter.shape)}: "
-                    "the model has changed. Use a new --out."
-                )
-        tensors = {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
+    with reporting_damage(folder):
+        stored = open_tensors(folder, checkpoint)
+        tensors = _weights_to_fill(folder, stored, trained)
         states: dict[str, dict[str, Any]] = defaultdict(dict)  # A parameter that has had no gradient has none.
         for key, value in (checkpoint.plain_state | stored.like).items():
             kind, _, name = key.partition("/")
@@ -70,6 +64,23 @@ def restore(
     optimizer.load_state_dict(optimizer.state_dict() | {"state": by_number})
     if key in tensors:
         set_random_state(tensors[key])
+
+
+def restore_weights(folder: Store, checkpoint: Checkpoint, trained: Parameters) -> None:
+    """All ranks call this."""
+    with reporting_damage(folder):
+        stored = open_tensors(folder, checkpoint)
+        stored.fill(_weights_to_fill(folder, stored, trained))
+
+
+def _weights_to_fill(folder: Store, stored: StoredTensors, trained: Parameters) -> dict[str, torch.Tensor]:
+    for name, parameter in trained.items():
+        if (like := stored.like.get(f"model/{name}")) is None or like.shape != parameter.shape:
+            raise SftError(
+                f"The checkpoint {folder.root} has no {name} of shape {list(parameter.shape)}: "
+                "the model has changed. Use a new --out."
+            )
+    return {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
 
 
 def _empty_state(like: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,12 @@ from torch.distributed.tensor import DTensor
 from sft_core.store.sealed import seal
 from sft_core.store.storage import Store
 from sft_core.train.checkpoint import tensor_files
-from sft_core.train.checkpoint.state import Checkpoint, Parameters, random_key, random_state
+from sft_core.train.checkpoint.formats import folder_of
+from sft_core.train.checkpoint.state import CHECKPOINT_FILE, Checkpoint, Parameters, random_key, random_state
 from sft_core.train.distributed import Ranks, local_tensor
 from sft_core.train.memory import host_memory
 from sft_core.train.metrics import write_metrics
-from sft_core.train.out_folder import CHECKPOINT_FOLDER, checkpoint_folder, checkpoint_steps
+from sft_core.train.out_folder import CHECKPOINT_FOLDER, checkpoint_steps
 
 
 class Saver:
@@ -28,8 +29,18 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, checkpoint: Checkpoint, trained: Parameters, optimizer: torch.optim.Optimizer, wait: bool) -> None:
-        """All ranks call this. With `wait`, or with no room for a copy, it returns once the checkpoint is whole."""
+    def save(
+        self,
+        checkpoint: Checkpoint,
+        trained: Parameters,
+        optimizer: torch.optim.Optimizer,
+        wait: bool,
+        spared: int | None = None,
+    ) -> None:
+        """All ranks call this. With `wait`, or with no room for a copy, it returns once the checkpoint is whole.
+
+        Older checkpoints then go, but for that of the step `spared`.
+        """
         self.wait()
         state: dict[str, Any] = {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
         for name, parameter in trained.items():
@@ -42,10 +53,10 @@ class Saver:
         if lacks_room:
             self._ranks.report(message="Training waits for this checkpoint, since main memory has no room for a copy.")
         if wait or lacks_room:
-            self._write(checkpoint, tensors)
+            self._write(checkpoint, tensors, spared)
         else:
             copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            self._writing = self._thread.submit(contextvars.copy_context().run, self._write, checkpoint, copies)
+            self._writing = self._thread.submit(contextvars.copy_context().run, self._write, checkpoint, copies, spared)
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -67,20 +78,18 @@ class Saver:
         others = set(replicated) - set(replicated[self._ranks.share])
         return {name: tensor for name, tensor in tensors.items() if name not in others}
 
-    def _write(self, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor]) -> None:
-        store, folder = self._store, checkpoint_folder(checkpoint.step)
+    def _write(self, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor], spared: int | None) -> None:
+        store, folder = self._store, folder_of(self._store, checkpoint.step)
 
         def commit(index: tensor_files.Index) -> None:
-            store.write(
-                f"{folder}/checkpoint.json", seal(checkpoint.model_copy(update={"tensors": index}).model_dump())
-            )
-            kept = checkpoint_steps(store)[-self._keep :]
+            folder.write(CHECKPOINT_FILE, seal(checkpoint.model_copy(update={"tensors": index}).model_dump()))
+            kept = [*checkpoint_steps(store)[-self._keep :], spared]
             matches = (re.match(CHECKPOINT_FOLDER, name) for name in store.list("checkpoints"))
             old = [match.string for match in matches if match and int(match[1]) not in kept]
-            store.remove(sorted(old, key=lambda name: not name.endswith("checkpoint.json")))
+            store.remove(sorted(old, key=lambda name: not name.endswith(CHECKPOINT_FILE)))
             write_metrics(store, checkpoint.metrics)
 
-        tensor_files.save(store, folder, tensors, self._ranks.index, self._ranks.checkpoint_group, commit)
+        tensor_files.save(folder, tensors, self._ranks.index, self._ranks.checkpoint_group, commit)
 
 
 def _has_room_for(tensors: dict[str, torch.Tensor]) -> bool:

@@ -13,7 +13,7 @@ from sft_core.train.checkpoint.tensor_files import Index
 from sft_core.train.memory import MemoryPlan
 from sft_core.train.model.spec import ModelSpec
 
-CHECKPOINT_FORMAT = 3
+CHECKPOINT_FILE, CHECKPOINT_FORMAT = "checkpoint.json", 3
 Parameters = Mapping[str, torch.nn.Parameter]
 
 

@@ -48,17 +48,17 @@ Index = dict[str, StoredTensor]
 
 
 def save(
-    store: Store, folder: str, tensors: dict[str, torch.Tensor], rank: int, group: Any, commit: Callable[[Index], None]
+    folder: Store, tensors: dict[str, torch.Tensor], rank: int, group: Any, commit: Callable[[Index], None]
 ) -> None:
     """All ranks call this, and each writes what it holds. Once all have, the first commits the index."""
     with _plain_errors():
-        dcp.save(tensors, storage_writer=_Writer(store, folder, rank, commit), process_group=group, no_dist=not group)
+        dcp.save(tensors, storage_writer=_Writer(folder, rank, commit), process_group=group, no_dist=not group)
 
 
-def load(store: Store, folder: str, index: Index, tensors: dict[str, torch.Tensor]) -> None:
+def load(folder: Store, index: Index, tensors: dict[str, torch.Tensor]) -> None:
     """Fills `tensors`, however they are sharded now. Damage raises ValueError or FileNotFoundError."""
     with _plain_errors():
-        dcp.load(tensors, storage_reader=_Reader(store, folder, index))
+        dcp.load(tensors, storage_reader=_Reader(folder, index))
 
 
 @contextlib.contextmanager
@@ -97,8 +97,8 @@ class _WithoutPlanning:
 
 
 class _Writer(_WithoutPlanning, dcp.StorageWriter):
-    def __init__(self, store: Store, folder: str, rank: int, commit: Callable[[Index], None]) -> None:
-        self._store, self._folder, self._rank, self._commit = store, folder, rank, commit
+    def __init__(self, folder: Store, rank: int, commit: Callable[[Index], None]) -> None:
+        self._folder, self._rank, self._commit = folder, rank, commit
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         results, pending, size, files = [], [], 0, 0
@@ -117,7 +117,7 @@ class _Writer(_WithoutPlanning, dcp.StorageWriter):
             pending.append(data)
             size += len(data)
             if size >= FILE_BYTES or item is plan.items[-1]:
-                self._store.write(f"{self._folder}/{chunk.file}", b"".join(pending))
+                self._folder.write(chunk.file, b"".join(pending))
                 pending, size, files = [], 0, files + 1
         return _done(results)
 
@@ -133,8 +133,8 @@ class _Writer(_WithoutPlanning, dcp.StorageWriter):
 
 
 class _Reader(_WithoutPlanning, dcp.StorageReader):
-    def __init__(self, store: Store, folder: str, index: Index) -> None:
-        self._store, self._folder, self._index = store, folder, index
+    def __init__(self, folder: Store, index: Index) -> None:
+        self._folder, self._index = folder, index
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return dcp.Metadata({name: _describe(tensor) for name, tensor in self._index.items()})
@@ -158,7 +158,7 @@ class _Reader(_WithoutPlanning, dcp.StorageReader):
     def _read(self, chunk: Chunk, start: int, end: int, size: int) -> bytearray:
         pieces = range(start // PIECE_BYTES, -(-end // PIECE_BYTES))
         first, last = pieces.start * PIECE_BYTES, min(pieces.stop * PIECE_BYTES, size)
-        data = memoryview(self._store.read(f"{self._folder}/{chunk.file}", chunk.start + first, chunk.start + last))
+        data = memoryview(self._folder.read(chunk.file, chunk.start + first, chunk.start + last))
         for piece in pieces:
             if checksum(data[piece * PIECE_BYTES - first :][:PIECE_BYTES]) != chunk.checksums[piece]:
                 raise ValueError(f"{chunk.file} has a wrong checksum")
