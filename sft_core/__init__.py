@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from sft_core.config.template import Template
     from sft_core.config.training import Training
     from sft_core.errors import SftError
+    from sft_core.evaluation.evaluator import evaluate
     from sft_core.loader.collate import Collator
     from sft_core.loader.dataset import Dataset, open_dataset
     from sft_core.pipeline.prepare import prepare
     from sft_core.pipeline.publish import Summary
     from sft_core.stages.encode.templates.builtin import get_template, register_template
+    from sft_core.train.launch import train_model
     from sft_core.train.with_loader import with_loader
 
 __all__ = [
@@ -27,10 +29,12 @@ __all__ = [
     "Summary",
     "Template",
     "Training",
+    "evaluate",
     "get_template",
     "open_dataset",
     "prepare",
     "register_template",
+    "train_model",
     "with_loader",
 ]
 
@@ -44,10 +48,12 @@ _HOMES = {
     "Summary": "pipeline.publish",
     "Template": "config.template",
     "Training": "config.training",
+    "evaluate": "evaluation.evaluator",
     "get_template": "stages.encode.templates.builtin",
     "open_dataset": "loader.dataset",
     "prepare": "pipeline.prepare",
     "register_template": "stages.encode.templates.builtin",
+    "train_model": "train.launch",
     "with_loader": "train.with_loader",
 }
 

@@ -13,13 +13,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from sft_core import SftError, Training, open_dataset, with_loader
+from sft_core import SftError, Training, evaluate, open_dataset, with_loader
 from sft_core.store.sealed import seal, unseal
 from sft_core.train.distributed import Ranks
-from sft_core.train.evaluation import Evaluator
 from sft_core.train.job import plan_job
 from sft_core.train.launch import train
-from sft_core.train.model.load import PretrainedModel
 from sft_core.train.record import finished_run
 from sft_core.train.run import set_up
 from tests.support import ROOT, curve, stored_rows
@@ -137,7 +135,7 @@ def test_an_old_dataset_trains_and_is_scored_with_the_tokenizer_that_it_stored(e
     assert curve("new")[:4] == pytest.approx(stored["losses"][:4], rel=1e-4)
     assert result.val_loss_before == pytest.approx(stored["val_loss_before"], rel=1e-5)
     for model, loss in (("model", stored["eval_loss"]), ("run", stored["val_loss"]), ("new", result.val_loss)):
-        scores = Evaluator("dataset", None, PretrainedModel(model), "fp32", 8)(0).sources["sums"]
+        scores = evaluate("dataset", model, precision="fp32", generations=0).sources["sums"]
         assert scores.loss == pytest.approx(loss, rel=1e-5)
     tokenizer = transformers.AutoTokenizer.from_pretrained("new")
     for row in stored_rows("dataset", "val"):

@@ -11,6 +11,7 @@ from sft_core import progress
 from sft_core.report.terminal import say
 
 _LOG_SECONDS = 10
+_UNITS = {"loss": "rows", "generate": "answers"}
 
 
 @contextlib.contextmanager
@@ -53,4 +54,4 @@ def _detail(event: progress.Event, done: float, total: float, seconds: float) ->
         return f"step {done:,.0f}/{total:,.0f}  loss {loss:.4f}  {rate:,.0f} tokens/s"
     if event.stage in ("transform", "encode"):
         return f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB  {done / 1e6 / seconds:,.1f} MB/s"
-    return f"{done:,.0f}/{total:,.0f} shards"
+    return f"{done:,.0f}/{total:,.0f} {_UNITS.get(event.stage, 'shards')}"

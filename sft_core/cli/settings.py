@@ -8,7 +8,7 @@ later, with the recipe's, by the model itself.
 import datetime
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -26,9 +26,7 @@ _Function = Callable[..., None]
 _METAVARS = {int: "N", float: "X", bool: "true|false", dict: "MAPPING", datetime.date: "YYYY-MM-DD"}
 
 
-def takes_settings(
-    model: type[Settings], *names: str, required: Collection[str] = ()
-) -> Callable[[_Function], _Function]:
+def takes_settings(model: type[Settings], *names: str) -> Callable[[_Function], _Function]:
     """Gives a command an option for each of these fields, or for all. Its first parameter gets what was `Given`."""
     fields = {name: model.model_fields[name] for name in names or model.model_fields}
     options = [_FieldOption(name, field) for name, field in fields.items() if NoOption not in field.metadata]
@@ -41,7 +39,7 @@ def takes_settings(
 
         # Typer learns of options only from a function's signature.
         _, *own = inspect.signature(command).parameters.values()
-        parameters = [option.parameter(is_required=option.name in required) for option in options]
+        parameters = [option.parameter() for option in options]
         parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -60,7 +58,7 @@ class _FieldOption:
         self._types = list(_members(field.annotation))
         self._container = _origin(self._types[0]) if _origin(self._types[0]) in (list, dict) else None
 
-    def parameter(self, is_required: bool) -> inspect.Parameter:
+    def parameter(self) -> inspect.Parameter:
         option = typer.Option(
             *self._flags(),
             help=self._help(),
@@ -71,11 +69,15 @@ class _FieldOption:
         return inspect.Parameter(
             self.name,
             inspect.Parameter.KEYWORD_ONLY,
-            default=inspect.Parameter.empty if is_required else None,
+            default=None,
             annotation=Annotated[self._parsed_type() | None, option],
         )
 
     def read(self, parsed: Any) -> Any:
+        if remedy := self._declared.if_repeated:
+            if len(set(parsed)) > 1:
+                raise SftError(f"{self._flag} is given more than once. {remedy}")
+            return parsed[0]
         if self._container is not dict:
             return parsed
         if self._declared.pair_flag:
@@ -91,7 +93,7 @@ class _FieldOption:
 
     def _parsed_type(self) -> Any:
         """What Typer cannot parse stays text, for the model to convert."""
-        if self._container:
+        if self._container or self._declared.if_repeated:
             return list[str]
         first, *others = self._types
         return first if not others and _origin(first) in (bool, int, float, Literal) else str

@@ -6,19 +6,17 @@ from typing import Annotated
 
 from typer import Option
 
-from sft_core.cli.options import Direct, Json, Url, Version
+import sft_core
+from sft_core.cli.options import Direct, Json, Overwrite, Url, Version
 from sft_core.cli.settings import Given, takes_settings
+from sft_core.config.evaluation import EvaluationSettings
 from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import validate
 from sft_core.config.training import Training
-from sft_core.errors import SftError, require_extra
-from sft_core.loader.dataset import in_use, open_dataset
-from sft_core.store.outputs import claim
-from sft_core.store.storage import Store
+from sft_core.errors import SftError
+from sft_core.loader.dataset import open_dataset
 from sft_core.train import launch
 from sft_core.train.out_folder import check_out
-
-_EVALUATION_FILE, _EVALUATION_START = "eval.json", b'{\n  "dataset_version": "'
 
 
 @takes_settings(Training)
@@ -75,40 +73,25 @@ def train(
         training.show_result(terminal.make_console(), result, settings.out, has_adapter=bool(settings.lora_rank))
 
 
-@takes_settings(Training, "model", "revision", "trust_remote_code", "precision", required=["model"])
+@takes_settings(EvaluationSettings)
 def evaluate(
     given: Given,
     url: Url,
     version: Version = None,
-    generations: Annotated[int, Option(min=0, help="The most rows of each source to generate answers for.")] = 100,
-    batch_size: Annotated[int, Option(min=1, help="Rows that are generated together.")] = 8,
     out: Annotated[
         str | None, Option(metavar="URL", help="A folder for eval.json, which has every generation and its reference.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Overwrite an eval.json that this command did not write.")] = False,
+    report: Annotated[str | None, Option(metavar="FILE.html", help="Write the scores and answers as a page.")] = None,
+    force: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Score a model on the validation split: its loss, and how its greedy answers compare with the references."""
-    settings = validate(Training, given | {"out": os.devnull}, "Bad settings")
-    require_extra("train", "torch", "accelerate", "sacrebleu")
-    dataset = open_dataset(url, version)
-    store = Store(out) if out else None
-    if store and not force:
-        claim(store, [_EVALUATION_FILE], signature=_EVALUATION_START)
-    import transformers
-
+    """Score a model on the validation rows, or compare two: the loss, and greedy answers against the references."""
     from sft_core.cli.bars import showing_progress
-    from sft_core.report import terminal, training
-    from sft_core.train.evaluation import Evaluator
-    from sft_core.train.model.load import PretrainedModel
+    from sft_core.report import scores, terminal
 
-    transformers.logging.disable_progress_bar()
-    with showing_progress(terminal.make_console(stderr=True), "eval"), in_use(dataset):
-        base = PretrainedModel(settings.model, settings.revision, settings.trust_remote_code)
-        result = Evaluator(url, dataset.version, base, settings.precision, batch_size)(generations)
-    if store:
-        store.write(_EVALUATION_FILE, result.model_dump_json(indent=2).encode())
+    with showing_progress(terminal.make_console(stderr=True), "eval"):
+        result = sft_core.evaluate(url, version=version, out=out, report=report, force=force, **given)
     if json:
         print(result.model_dump_json(indent=2))
     else:
-        training.show_evaluation(terminal.make_console(), result)
+        scores.show_evaluation(terminal.make_console(), result)

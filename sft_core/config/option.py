@@ -13,6 +13,8 @@ class Option:
     """What `--help` calls its value. Default: from the type."""
     pair_flag: str | None = None
     """The flag that gives one entry of a mapping as NAME=VALUE. Default: the mapping is written in JSON or YAML."""
+    if_repeated: str | None = None
+    """The remedy, where a second value is a mistake. Default: the last one holds."""
 
 
 class NoOption:

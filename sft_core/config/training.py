@@ -39,14 +39,17 @@ def _read_exponents(value: JsonValue) -> JsonValue:
     return float(str(value)) if is_number else value
 
 
+ConfigOverrides = Annotated[dict[str, JsonValue], AfterValidator(_read_exponents)]
+
+
 class Training(Settings):
-    model: Annotated[Location, Option(metavar="NAME|DIR")]
-    """A causal language model: a name on the Hugging Face Hub, or a folder."""
+    model: Annotated[Location, Option(metavar="NAME|URL", if_repeated="A run trains one model.")]
+    """A causal language model, an adapter or a checkpoint: a name on the Hugging Face Hub, a folder or s3://…"""
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
-    config_overrides: Annotated[dict[str, JsonValue], AfterValidator(_read_exponents)] = {}
+    config_overrides: ConfigOverrides = {}
     """Merged into the model's config and saved with it, such as {rope_parameters: {rope_type: yarn, factor: 4}}."""
     out: Annotated[Location, Option(metavar="URL")]
     """Where the model, checkpoints and metrics go: a local folder or s3://bucket/prefix."""

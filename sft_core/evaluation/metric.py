@@ -3,8 +3,9 @@
 Sums are all that an interval needs, so a rate, a loss, macro F1 and chrF get theirs in one way.
 """
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +31,17 @@ def mean(sums: Mapping[str, Floats]) -> Floats:
 
 @dataclass(frozen=True)
 class Metric:
+    """It is known by its name. Two sources may each have their own, as of their own labels."""
+
     name: str
-    tally: Callable[[Case], Tally | None]
+    tally: Callable[[Case], Tally | None] = field(compare=False)
     """None leaves an answer out. That must depend on its reference alone, so that two models are scored on the same."""
-    score: Callable[[Mapping[str, Floats]], Floats] = mean
+    score: Callable[[Mapping[str, Floats]], Floats] = field(default=mean, compare=False)
     """Each sum is an array, with one entry for each set of answers that is to be scored."""
     higher_is_better: bool = True
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """No interval reaches past these."""
+
+
+LOSS = Metric("loss", lambda _: None, higher_is_better=False, limits=(0, math.inf))
+"""It tallies rows, and no answer."""

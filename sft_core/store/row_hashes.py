@@ -4,11 +4,12 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from sft_core.data.examples import COLUMNS, Examples
-from sft_core.data.hashing import checksum
+from sft_core.data.hashing import checksum, keyed_hash
 from sft_core.data.marked import TOKENS, compact
 from sft_core.store.manifest import Shard
 from sft_core.store.shards import read_examples, read_footer
@@ -30,6 +31,11 @@ def hash_rows(examples: Examples) -> Hashes:
             if default is None or (values[start:end] != default).any():
                 hashes[row] = xxh3_64_intdigest(name.encode() + values[start:end].tobytes(), seed=hashes[row])
     return np.array(hashes, np.uint64)
+
+
+def hash_groups(source: str, groups: pa.ChunkedArray) -> Hashes:
+    """From a shard's `group` column. Two sources may number their groups alike."""
+    return keyed_hash(np.frombuffer(bytes.fromhex("".join(groups.to_pylist())), ">u8"), "group", source)
 
 
 def hashes_path(shard: Shard) -> str:

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import sys
+from typing import Any
 
 from sft_core import errors
+from sft_core.config.settings import validate
 from sft_core.config.training import Training
 from sft_core.data.results import TrainResult
 from sft_core.store.lease import reading
@@ -13,6 +15,14 @@ from sft_core.train.torchrun import run_rank, under_torchrun
 
 def check_installed() -> None:
     errors.require_extra("train", "torch", "accelerate", "peft", "matplotlib")
+
+
+def train_model(
+    dataset: str | os.PathLike[str], training: Training | None = None, version: str | None = None, **settings: Any
+) -> TrainResult:
+    """Fine-tune a model, as `sft train --direct` does. Keywords are fields of `Training`, and override `training`."""
+    given = training.model_dump(exclude_unset=True) if training else {}
+    return train(os.fspath(dataset), version, validate(Training, given | settings, "Bad settings"))
 
 
 def train(url: str, version: str | None, settings: Training) -> TrainResult:

@@ -9,6 +9,7 @@ from sft_core.data.results import TrainResult
 from sft_core.store.storage import Store
 
 RECORD, RECORD_FORMAT = "training.json", 1
+TRAINED_ROWS = "trained_rows.parquet"
 
 
 def write_record(result: TrainResult, settings: Training) -> None:

@@ -25,6 +25,7 @@ from sft_core.train.out_folder import check_out, checkpoint_steps
 from sft_core.train.record import write_record
 from sft_core.train.stopping import on_sigterm
 from sft_core.train.trackers import tracking
+from sft_core.train.trained_rows import write_trained_rows
 from sft_core.train.trainer import Trainer
 
 _LEAST_LOSS_INCREASE = 0.1
@@ -43,7 +44,10 @@ def run_job(job: Job) -> TrainResult:
         if ranks.is_first:
             export.write_settings_files(job.tokenizer, job.data.manifest.tokenizer)
             check_out(settings, also=export.files())  # A model may bring files of any name.
-            write_metrics(job.out, metrics)  # An `out` that cannot be written fails now.
+            write_trained_rows(
+                job.out, job.data.store, job.data.manifest, job.base, lambda note: ranks.report(message=note)
+            )
+            write_metrics(job.out, metrics)
             for name in settings.report_to:
                 stack.enter_context(tracking(name, job.out, settings.model_dump()))
         saved_step = _train(job, trainer, metrics)

@@ -1,18 +1,21 @@
 """The validation loss, by the same paths as training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
+from sft_core.data.examples import Examples
+from sft_core.data.rows import Int64
 from sft_core.loader.batches import Items
 from sft_core.loader.dataset import Dataset, example_loader
 from sft_core.loader.loader import Loader
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
-from sft_core.train.batching import PackedBatch
+from sft_core.train.batching import Layout, PackedBatch, lay_out, split
 from sft_core.train.distributed import Ranks
 from sft_core.train.model.loss_module import LossModule
 from sft_core.train.objectives import Objective
+from sft_core.train.objectives.sft import SFT_BY_EXAMPLE
 
 _ROWS_AT_ONCE = 64
 
@@ -50,3 +53,12 @@ def losses(module: LossModule, objective: Objective, batches: list[PackedBatch])
             return torch.stack([module(batch, objective).objective for batch in batches])
     finally:
         module.train(was_training)
+
+
+def row_losses(module: LossModule, examples: Examples, layout: Layout) -> Iterator[tuple[Int64, list[float]]]:
+    """For each pass, the places of its examples, and the summed loss of each."""
+    for start in range(0, len(examples), _ROWS_AT_ONCE):
+        some = examples.take(range(start, min(start + _ROWS_AT_ONCE, len(examples))))
+        for rows in split(Items(some, [1] * len(some)), layout):
+            batch = lay_out(some.take(rows), layout).to(module.device)
+            yield start + rows, losses(module, SFT_BY_EXAMPLE, [batch])[0].tolist()

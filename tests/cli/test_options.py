@@ -187,4 +187,4 @@ def test_what_is_no_mapping_is_refused(text):
 
 
 def test_eval_has_no_recipe_and_so_requires_its_model():
-    assert re.search("Missing option.*--model", sft("eval", "data", status=2).stderr)
+    assert re.search("--model or --endpoint", sft("eval", "data", status=2).stderr)

@@ -11,13 +11,12 @@ import sacrebleu
 import torch
 import transformers
 
-from sft_core import SftError, Training, open_dataset, with_loader
+from sft_core import SftError, Training, evaluate, open_dataset, with_loader
 from sft_core.errors import TransientError
 from sft_core.train import trackers
 from sft_core.train.checkpoint import tensor_files
 from sft_core.train.distributed import find_device
 from sft_core.train.estimate import estimate
-from sft_core.train.evaluation import Evaluator
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.trainer import Trainer
 from tests.support import BYTES, chat, chats, curve, messages_of, sft, write_jsonl
@@ -40,7 +39,7 @@ def mixed(build, tmp_path_factory):
 @pytest.mark.slow
 def test_eval_and_training_score_each_source_as_transformers_does(mixed, tune, family):
     out = tune(url=mixed.url, max_steps=40).out
-    before, after = (Evaluator(mixed.url, None, PretrainedModel(m), "fp32", 4)(100) for m in (family("llama"), out))
+    before, after = (evaluate(mixed.url, m, precision="fp32", batch_size=4) for m in (family("llama"), out))
     model, tokenizer = load_as_saved(out), mixed.tokenizer
     for source, scores in after.sources.items():
         rows = [row for row in mixed.val if row["source"] == source]

@@ -6,7 +6,6 @@ import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import psutil
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -16,7 +15,7 @@ from sft_core.train.checkpoint import tensor_files
 from sft_core.train.checkpoint.formats import folder_of
 from sft_core.train.checkpoint.state import CHECKPOINT_FILE, Checkpoint, Parameters, random_key, random_state
 from sft_core.train.distributed import Ranks, local_tensor
-from sft_core.train.memory import host_memory
+from sft_core.train.memory import free_memory
 from sft_core.train.metrics import write_metrics
 from sft_core.train.out_folder import CHECKPOINT_FOLDER, checkpoint_steps
 
@@ -94,6 +93,5 @@ class Saver:
 
 def _has_room_for(tensors: dict[str, torch.Tensor]) -> bool:
     """The copies of all processes on this machine may take half of what is free."""
-    free = min(psutil.virtual_memory().available, host_memory() - psutil.Process().memory_info().rss)
     size = sum(local_tensor(tensor).nbytes for tensor in tensors.values())
-    return size * int(os.environ.get("LOCAL_WORLD_SIZE", "1")) < free / 2
+    return size * int(os.environ.get("LOCAL_WORLD_SIZE", "1")) < free_memory(torch.device("cpu")) / 2

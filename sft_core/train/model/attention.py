@@ -70,7 +70,7 @@ def find_obstacle(model: Any, run: Callable[[], object]) -> str | None:
     if getattr(text, "attention_chunk_size", None):
         return "it attends in chunks"
     transformers.AttentionInterface.register(_WATCHED, watch)
-    with _implementation(text, _WATCHED):
+    with using_attention(model, _WATCHED):
         run()
     kinds = getattr(text, "layer_types", None)
     has_window = getattr(text, "sliding_window", None) and (not kinds or "sliding_attention" in kinds)
@@ -87,7 +87,9 @@ def find_obstacle(model: Any, run: Callable[[], object]) -> str | None:
 
 
 @contextlib.contextmanager
-def _implementation(config: Any, name: str) -> Iterator[None]:
+def using_attention(model: Any, name: str) -> Iterator[None]:
+    """For the text model. `name` is one that transformers has registered."""
+    config = model.config.get_text_config()
     before, config._attn_implementation = config._attn_implementation, name
     try:
         yield

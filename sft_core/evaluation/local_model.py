@@ -1,0 +1,131 @@
+"""A model that is loaded here, to give the loss of rows and greedy answers to questions."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from sft_core import progress
+from sft_core.config.evaluation import EvaluationSettings
+from sft_core.data.examples import Examples
+from sft_core.errors import SftError
+from sft_core.evaluation import decoding
+from sft_core.evaluation.answers import Answer, AnswerReader
+from sft_core.evaluation.decoding import Request
+from sft_core.evaluation.metric import Floats
+from sft_core.evaluation.questions import Question
+from sft_core.store.manifest import Manifest
+from sft_core.store.storage import Store
+from sft_core.train.distributed import Ranks
+from sft_core.train.memory import free_memory
+from sft_core.train.model.build import build_model
+from sft_core.train.model.load import PretrainedModel
+from sft_core.train.model.loss_module import FastPaths
+from sft_core.train.model.positions import check_positions, length_class, max_positions
+from sft_core.train.model.precision import autocast, compute_dtype
+from sft_core.train.model.spec import ModelSpec
+from sft_core.train.model.vocabulary import compare_tokens, size_to_grow_to
+from sft_core.train.validation import row_losses
+
+_PASS_TOKENS = 8192
+_USEFUL_SLOTS = {"cpu": 64, "cuda": 256}
+_PADDED_TOKENS = 32768
+"""The most in a batch of transformers' `generate`, whose cache has a size that we cannot ask for."""
+
+
+def plan_model(base: PretrainedModel, store: Store, manifest: Manifest, tokenizer: Any) -> ModelSpec:
+    """Stops, with no weights loaded, if the model cannot take the dataset's rows."""
+    vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
+    check_positions(base.name, base.config, manifest.longest_row)
+    return ModelSpec(vocab_size=size_to_grow_to(vocabulary, store, manifest, Ranks()))
+
+
+class LocalModel:
+    def __init__(
+        self, base: PretrainedModel, spec: ModelSpec, manifest: Manifest, tokenizer: Any, settings: EvaluationSettings
+    ) -> None:
+        ranks, self._name, self._batch_size = Ranks(), base.name, settings.batch_size
+        self._tokenizer, self._reader, self._pad_id = tokenizer, AnswerReader(tokenizer), manifest.tokenizer.pad_id
+        dtype = compute_dtype(settings.precision, ranks.device)
+        spec = spec.model_copy(update={"master_weights": "bf16" if dtype == torch.bfloat16 else "fp32"})
+        self._module = build_model(base, spec, ranks, dtype, frozen=True).module.eval()
+        self._model, self._paths = self._module.model, self._module.paths
+        self._model.config.get_text_config().output_router_logits = False  # They serve only a loss of training's.
+        own = self._model.generation_config.eos_token_id
+        self._stops = {*manifest.tokenizer.stop_ids, *(own if isinstance(own, list) else [own])} - {None}
+        # A new config, so that none of the model's settings, such as a repetition penalty, bends the greedy choice.
+        self._model.generation_config = GenerationConfig(eos_token_id=sorted(self._stops), pad_token_id=self._pad_id)
+
+    def losses(self, examples: Examples) -> Floats:
+        """[examples]: summed over the targets of each, by the trainer's fast paths."""
+        self._module.use(self._paths)
+        layout = self._module.layout(pad_id=self._pad_id)
+        layout = dataclasses.replace(layout, tokens=min(layout.tokens, _PASS_TOKENS))
+        losses = np.zeros(len(examples))
+        for rows, found in row_losses(self._module, examples, layout):
+            losses[rows] = found
+            progress.report(progress.Event("loss", len(rows)))
+        if not np.isfinite(losses).all():
+            raise SftError(f"The loss of {self._name} is not finite. Check its weights, or try --precision fp32.")
+        return losses
+
+    def answer(self, questions: Sequence[Question], max_new_tokens: Sequence[int]) -> list[Answer]:
+        limit = max_positions(self._model.config)
+        requests = [
+            Request(question.prompt, min(room, limit - len(question.prompt)) if limit else room)
+            for question, room in zip(questions, max_new_tokens, strict=True)
+        ]
+        answers, decode = {}, self._tokenizer.decode
+        self._module.use(FastPaths(grouped_experts=self._paths.grouped_experts))
+        with torch.no_grad(), self._module.quick_products(), autocast(self._module.dtype, self._module.device):
+            for number, ids in self._generate(requests):
+                stopped = ids[-1] in self._stops
+                text, prompt = decode(ids[:-1] if stopped else ids), decode(requests[number].prompt)
+                answers[number] = self._reader.read(text, prompt, stopped)
+                progress.report(progress.Event("generate", 1))
+        return [answers[number] for number in range(len(requests))]
+
+    def _generate(self, requests: list[Request]) -> Iterator[tuple[int, list[int]]]:
+        longest = max(request.longest for request in requests)
+        if length_class(self._model.config, np.array([longest], np.int32)).any():
+            return self._in_padded_batches(requests, 1)  # The longest row of a batch would set the RoPE of all.
+        # The trainer's probe has shown whether the model's attention is plain, and all that it has of a state.
+        if not self._paths.varlen_attention:
+            return self._in_padded_batches(requests, self._batch_size)
+        if problem := decoding.find_problem(self._model, self._module.dtype):
+            progress.report(progress.Event("generate", message=f"Continuous batching is off: {problem}."))
+            return self._in_padded_batches(requests, self._batch_size)
+        device = self._module.device
+        fitting = free_memory(device) // 2 // (longest * decoding.bytes_for_a_token(self._model))
+        slots = min(self._batch_size or _USEFUL_SLOTS[device.type], max(fitting, 1))
+        return decoding.decode(self._model, requests, self._stops, slots)
+
+    def _in_padded_batches(self, requests: list[Request], most: int | None) -> Iterator[tuple[int, list[int]]]:
+        """The plain path, through the model's own `generate` and cache."""
+        for numbers in _padded_batches(requests, most or len(requests), max_positions(self._model.config)):
+            prompts = [requests[number].prompt for number in numbers]
+            width, room = max(map(len, prompts)), max(requests[number].room for number in numbers)
+            ids = [[self._pad_id] * (width - len(prompt)) + prompt for prompt in prompts]
+            mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+            inputs = {"input_ids": ids, "attention_mask": mask}
+            tensors = {name: torch.tensor(values, device=self._module.device) for name, values in inputs.items()}
+            outputs = self._model.generate(**tensors, max_new_tokens=room, do_sample=False, use_cache=True)
+            for number, answer in zip(numbers, outputs[:, width:].tolist(), strict=True):
+                ends = [place + 1 for place, token in enumerate(answer) if token in self._stops]
+                yield number, answer[: min([*ends, requests[number].room])]
+
+
+def _padded_batches(requests: list[Request], most: int, positions: int | None) -> list[list[int]]:
+    """Requests of like room. Padding must not use up another row's positions."""
+    batches: list[list[int]] = []
+    for number in sorted(range(len(requests)), key=lambda number: requests[number].room):
+        joined = [*batches[-1], number] if batches else []
+        length = max((len(requests[each].prompt) for each in joined), default=0) + requests[number].room
+        if joined and len(joined) <= min(most, _PADDED_TOKENS // length) and length <= (positions or length):
+            batches[-1] = joined
+        else:
+            batches.append([number])
+    return batches

@@ -1,0 +1,5 @@
+"""x"""
+
+
+def locate_model(named, manifest, tokenizer):
+    return named
