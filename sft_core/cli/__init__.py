@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from sft_core.cli import building, deploying, operating, reading, training
+from sft_core.cli import building, deploying, operating, reading, serving, training
 from sft_core.cli.command import Command
 from sft_core.errors import SftError, StoppedError
 
@@ -42,6 +42,7 @@ for command in (
     operating.gc,
     training.train,
     training.evaluate,
+    serving.check_serving,
     deploying.serve,
     deploying.deploy,
 ):

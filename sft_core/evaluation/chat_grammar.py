@@ -32,11 +32,12 @@ _SENTINEL = re.compile(r"Zq([A-Z])\d{4}qZ|(7)391\d{4}")
 _NUMBER = re.compile(r"\d+")
 _OF_A_CALL = ("name", "id", "arguments", "key", "string", "literal")
 _PLAIN = ("U", "S U", "U A U A U", "S U A U A U")
-_RARER = ("U TA U TA U", "U U", "U A A U", "U A", "U TA", "U A S U", "U S", "S S U", "A U", "S A U", "D U", "U A R A U")
+_RARER = ("U TA U TA U", "U U", "U A A U", "U A", "U TA", "U A S U", "U S", "S S U", "A U", "S A U", "D U")
+_RARER += ("U A R A U A R", "S U A S U")
 _CALLING = ("U C R A U C R C R", "U CC R R U", "U AC R U AC R AC R", "U TC R TA U TC R TC R", "U TAC R TAC R", "U C U")
 """Probe chats, with a word for each message, and C for a call."""
 _ARGUMENTS = ("VV77V", "7", "")
-_TOOLS = [tool(f"zq_tool_{letter}", "Zq.") for letter in "ab"]
+_TOOLS = [tool(f"ZqM000{number}qZ", "Zq.") for number in (1, 2)]
 
 
 class Slot(NamedTuple):
@@ -73,7 +74,7 @@ class Grammar:
         self._written_tokens = Controls(controls.pattern.findall("\0".join(texts))).pattern
         with_tools = _SENTINEL.split(render(_Probe("U").reading(_TOOLS)))[:: _SENTINEL.groups + 1]
         lines = [line for text in with_tools for line in text.splitlines() if "zq" not in line.lower()]
-        self._tools_heading = max((line for line in lines if line not in plain[0]), key=len, default="")
+        self._tools_heading = max((line for line in lines if line not in plain[0] + plain[1]), key=len, default="")
 
     def lists_tools(self, text: str) -> bool:
         return bool(self._tools_heading) and self._tools_heading in text
@@ -104,7 +105,7 @@ class Grammar:
     def _learn(self, text: str) -> None:
         kind, position, seen = "start", 0, set()
         for match in _SENTINEL.finditer(text):
-            following = _KINDS[match[1] or match[2]]
+            following = _KINDS.get(match[1] or match[2], "mention of a tool")
             following = f"repeated {following}" if match[0] in seen else following  # As a call's name, in its result.
             separator = text[position : match.start()]
             if separator or kind == "start":
@@ -191,7 +192,7 @@ def _with_object_sentinels(text: str) -> str:
         function = found.get("function", found)
         if found and all(str(key).startswith("ZqK") for key in found):
             text = f"{text[:position]}ZqO{next(numbers):04}qZ{text[end:]}"
-        elif isinstance(function, dict) and str(function.get("name")).startswith("zq_tool"):
+        elif isinstance(function, dict) and str(function.get("name")).startswith("ZqM"):
             text = f"{text[:position]}ZqF{next(numbers):04}qZ{text[end:]}"
         position += 1
     return text
@@ -251,7 +252,8 @@ def _runs(slots: list[Slot]) -> Iterator[tuple[bool, list[Slot]]]:
     """The slots of one message's calls together, and each other slot alone."""
     meant = (slot for slot in slots if slot.kind in _KINDS.values())
     for is_call, run in groupby(meant, key=lambda slot: slot.kind in _OF_A_CALL):
-        yield from [(True, list(run))] if is_call else ((False, [slot]) for slot in run)
+        together = list(run)
+        yield from [(True, together)] if is_call else [(False, [slot]) for slot in together]
 
 
 def _calls(slots: list[Slot]) -> list[dict[str, Any]]:

@@ -68,6 +68,11 @@ class ChatTemplate:
         self._compiled, self._grammar = cache(self._compile), cache(self._learn)
         self._layout = _layout_of(self._recipe.get("template"))
 
+    @property
+    def control_tokens(self) -> list[str]:
+        """Those that the template writes."""
+        return sorted({token for traits in self._traits.values() for token in traits.written})
+
     def recover(self, prompt: list[int]) -> ChatPrompt | None:
         """None if no chat is found that gives this prompt."""
         if not self._forms:
@@ -170,7 +175,7 @@ class ChatTemplate:
             return ""
 
     def _trained_text(self, chat: ChatPrompt) -> str:
-        """The prompt as a row's ids decode. SentencePiece adds spaces, and a built-in layout encodes each part alone."""
+        """The prompt as a row's ids decode. SentencePiece adds spaces, to each part of a built-in layout too."""
         text = self.served_text(chat)
         if not (self._layout and text):
             return self.decode(self.encode(text))

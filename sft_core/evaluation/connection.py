@@ -3,12 +3,14 @@
 import os
 import ssl
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
+from pydantic import BaseModel, ValidationError
 
 from sft_core.errors import SftError, TransientError, first_line
 
+Parsed = TypeVar("Parsed", bound=BaseModel)
 KEY_VARIABLE = "SFT_API_KEY"
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
 """Two minutes, in which a server may load its model."""
@@ -40,16 +42,16 @@ class Connection:
             follow_redirects=False,
         )
 
-    def request(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def request(self, path: str, reply: type[Parsed], body: dict[str, Any] | None = None) -> Parsed:
         """A POST if there is a body, and else a GET."""
         for pause in RETRY_SECONDS:
             try:
-                return self._once(self.root + path, body)
+                return self._once(self.root + path, reply, body)
             except TransientError:
                 time.sleep(pause)
-        return self._once(self.root + path, body)
+        return self._once(self.root + path, reply, body)
 
-    def _once(self, url: str, body: dict[str, Any] | None) -> dict[str, Any]:
+    def _once(self, url: str, reply: type[Parsed], body: dict[str, Any] | None) -> Parsed:
         try:
             response = self._client.request("GET" if body is None else "POST", url, json=body)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -63,10 +65,15 @@ class Connection:
         found = _json_object(response)
         if not response.is_success:
             raise self._explain(url, response, found or {})
-        if found is None:
-            message = f"{url} answered with no JSON object. Give the address of an OpenAI-compatible API."
-            raise RefusedError(message, response.status_code)
-        return found
+        try:
+            return reply.model_validate(found)
+        except ValidationError:
+            problem = "is not JSON" if found is None else "lacks the usual fields"
+            raise RefusedError(
+                f"The answer of {url} {problem}: {self._quoted(response.text)}. "
+                "Give the address of an OpenAI-compatible API.",
+                response.status_code,
+            ) from None
 
     def _explain(self, url: str, response: httpx.Response, found: dict[str, Any]) -> SftError:
         status, error = response.status_code, found.get("error", found)
