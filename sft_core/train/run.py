@@ -39,11 +39,12 @@ def run_job(job: Job) -> TrainResult:
     resumed_from = trainer.steps_done
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        export = Export(model.trainable, job.base, job.spec, job.spec.base_dtype(model.module.dtype), folder)
+        export = Export(model.trainable, job.base, job.spec, folder)
         metrics = list(job.checkpoint.metrics) if job.checkpoint else []
         if ranks.is_first:
-            export.write_settings_files(job.tokenizer, job.data.manifest.tokenizer)
-            check_out(settings, also=export.files())  # A model may bring files of any name.
+            export.write_base_files()
+            export.write_tokenizer(job.tokenizer, job.data.manifest.tokenizer.stop_ids)
+            check_out(settings, also=export.needed_files())  # A model may bring files of any name.
             write_trained_rows(
                 job.out, job.data.store, job.data.manifest, job.base, lambda note: ranks.report(message=note)
             )

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 
 from sft_core.train.trainer import Trainer
 from tests.support import BYTES
@@ -80,19 +82,28 @@ FAMILIES = {
 }
 
 
-def save_family(name, folder, **options):
-    return save_model(lambda: FAMILIES[name](**options), folder)
+def save_family(name, folder, max_shard_size="1GB", **options):
+    return save_model(lambda: FAMILIES[name](**options), folder, max_shard_size)
 
 
-def save_model(make, folder):
+def save_model(make, folder, max_shard_size="1GB"):
     torch.manual_seed(0)
     model = make()
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
     for path in BYTES.glob("tokenizer*"):
         shutil.copy(path, folder)
     if hasattr(model.config, "vision_config"):
         (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": False}))
     return str(folder)
+
+
+def layout_of(folder):
+    """The file, type and shape of each stored tensor."""
+    return {
+        name: (path.name, tensor.dtype, tensor.shape)
+        for path in Path(folder).glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
 
 
 def load_as_saved(folder, **options):

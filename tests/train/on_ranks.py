@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceS
 from sft_core import SftError, Training
 from sft_core.train.distributed import joining_ranks, local_tensor
 from sft_core.train.job import plan_job
-from sft_core.train.model import attention, export
+from sft_core.train.model import attention
 from sft_core.train.run import run_job
 from sft_core.train.trainer import Trainer
 from tests.servers import free_port, running
@@ -84,7 +84,6 @@ def befall(patch, trouble, is_last_rank):
 
 def main(path):
     urls, runs, troubles = json.loads(path.read_text())
-    export.FILE_BYTES["fsdp"] = 60_000
     results = []
     with joining_ranks() as ranks:
         for url, settings in zip(urls, runs, strict=True):

@@ -14,7 +14,7 @@ from sft_core import SftError, open_dataset
 from sft_core.train.model.loss_module import FastPaths
 from sft_core.train.objectives import head
 from tests.support import BYTES, chat, curve, messages_of
-from tests.train.families import FAMILIES, load_as_saved, save_family
+from tests.train.families import FAMILIES, layout_of, load_as_saved, save_family
 
 pytestmark = pytest.mark.gpu
 RECURRENT = ("falcon_h1", "qwen3_5", "bamba")
@@ -69,6 +69,7 @@ def test_lora_trains_and_the_merged_model_is_the_base_with_its_adapter(name, fam
     assert any("whole logits" in line for line in messages) == (name == "bamba")
     base, merged = load_as_saved(family(name)), load_as_saved(result.out)
     assert type(merged) is type(base)
+    assert layout_of(result.out) == layout_of(family(name))
     moved = [key for key, tensor in merged.named_parameters() if not torch.equal(tensor, base.get_parameter(key))]
     assert not [key for key in moved if "vis" in key or "projector" in key]
     has_experts, has_tower = name in ("gpt_oss", "qwen3_moe"), hasattr(base.config, "vision_config")

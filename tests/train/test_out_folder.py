@@ -1,5 +1,6 @@
 """A run harms no file that is not its own, and keeps `sft gc` off its version."""
 
+import functools
 import json
 import logging
 import shutil
@@ -12,10 +13,9 @@ from typer.testing import CliRunner
 from sft_core import SftError, open_dataset, progress, with_loader
 from sft_core.cli import app
 from sft_core.store.storage import Store
-from sft_core.train.model import export
 from sft_core.train.out_folder import check_out
 from tests.support import BYTES, chats
-from tests.train.families import load_as_saved
+from tests.train.families import load_as_saved, save_family
 
 
 def run(*arguments):
@@ -95,12 +95,13 @@ def test_another_model_on_s3_is_kept(settings, bucket):
         check_out(settings(out=f"{bucket}/out"))
 
 
-def test_a_file_that_only_this_model_brings_is_kept_too(tune, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "save_tokenizer", lambda _, folder: (folder / "own.py").write_text("ours"))
+def test_a_file_that_only_this_model_brings_is_kept_too(tune, tmp_path):
+    base = save_family("llama", tmp_path / "base")
+    Store(base).write("own.py", b"ours")
     Store(tmp_path).write("out/own.py", b"theirs")
     with pytest.raises(SftError, match=r"own\.py is there already"):
-        tune()
-    assert list(contents(tmp_path).values()) == [b"theirs"]
+        tune(model=base)
+    assert list(contents(tmp_path / "out").values()) == [b"theirs"]
 
 
 def test_other_files_and_nested_folders_stay_as_they_are(tune, family, tmp_path):
@@ -132,9 +133,8 @@ def model_in(store):
     return {name: store.read(name) for name in store.list("") if name.startswith("model")}
 
 
-def assert_replaced_only_when_whole(tune, out, monkeypatch, limits):
+def assert_replaced_only_when_whole(tune, out, monkeypatch):
     store, upload = Store(out), Store.upload
-    monkeypatch.setitem(export.FILE_BYTES, "none", limits[0])
     tune(out=out, max_steps=1)
     old = model_in(store)
 
@@ -143,7 +143,6 @@ def assert_replaced_only_when_whole(tune, out, monkeypatch, limits):
             raise SftError("The disk is full.")
         upload(store, name, file)
 
-    monkeypatch.setitem(export.FILE_BYTES, "none", limits[1])
     with monkeypatch.context() as patch:
         patch.setattr(Store, "upload", fail_last)
         with pytest.raises(SftError, match="full"):
@@ -158,19 +157,37 @@ def assert_replaced_only_when_whole(tune, out, monkeypatch, limits):
 ONE_FILE, SEVERAL = 10**9, 70_000
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("limits", [(ONE_FILE, ONE_FILE), (SEVERAL, SEVERAL), (ONE_FILE, SEVERAL), (SEVERAL, ONE_FILE)])
-def test_new_weights_are_whole_before_the_old_ones_go(tune, tmp_path, monkeypatch, limits):
-    assert_replaced_only_when_whole(tune, tmp_path / "out", monkeypatch, limits)
+@pytest.fixture
+def tune_in_files(tune, tmp_path):
+    """Gives `tune` for a base whose files have at most so many bytes."""
+    return lambda size: functools.partial(tune, model=save_family("llama", tmp_path / "base", size))
 
 
 @pytest.mark.slow
-def test_new_weights_on_s3_are_whole_before_the_old_ones_go(tune, bucket, monkeypatch):
-    assert_replaced_only_when_whole(tune, f"{bucket}/out", monkeypatch, (SEVERAL, SEVERAL))
+@pytest.mark.parametrize("size", [ONE_FILE, SEVERAL])
+def test_new_weights_are_whole_before_the_old_ones_go(tune_in_files, tmp_path, monkeypatch, size):
+    assert_replaced_only_when_whole(tune_in_files(size), tmp_path / "out", monkeypatch)
 
 
-def test_old_and_new_files_never_load_as_one_model(tune, monkeypatch):
-    monkeypatch.setitem(export.FILE_BYTES, "none", SEVERAL)
+@pytest.mark.slow
+@pytest.mark.parametrize(("old_size", "size"), [(ONE_FILE, SEVERAL), (SEVERAL, ONE_FILE)])
+def test_old_weights_in_other_files_go_too(tune_in_files, tmp_path, old_size, size):
+    tune = tune_in_files(size)
+    out = Store(tune(max_steps=1).out)
+    out.remove(model_in(out))
+    for name, data in model_in(Store(save_family("llama", tmp_path / "old", old_size))).items():
+        out.write(name, data)
+    tune(max_steps=2)
+    assert model_in(out) == model_in(Store(tune("unbroken", max_steps=2).out))
+
+
+@pytest.mark.slow
+def test_new_weights_on_s3_are_whole_before_the_old_ones_go(tune_in_files, bucket, monkeypatch):
+    assert_replaced_only_when_whole(tune_in_files(SEVERAL), f"{bucket}/out", monkeypatch)
+
+
+def test_old_and_new_files_never_load_as_one_model(tune_in_files, monkeypatch):
+    tune = tune_in_files(SEVERAL)
     out, move = tune(max_steps=1).out, Store.move
 
     def die_at_the_second_file(store, name, to):

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 from sft_core import Training
 from sft_core.train.launch import train
 from tests.support import BYTES, chats, curve
-from tests.train.families import load_as_saved
+from tests.train.families import layout_of, load_as_saved
 from tests.train.on_ranks import PROCESSES, run_on_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -41,7 +40,7 @@ def test_every_family_trains_on_two_ranks_as_on_one_and_loads_back(small, build,
         models = [load_as_saved(folder) for folder in (run.out, alone.out, run.model)]
         assert len({type(model) for model in models}) == 1
         torch.testing.assert_close(*(model(input_ids=ids).logits for model in models[:2]), atol=5e-3, rtol=0)
-        assert Path(run.out, "model.safetensors.index.json").exists() == (run.sharding == "fsdp")
+        assert layout_of(run.out) == layout_of(alone.out) == layout_of(run.model), case
 
 
 def test_a_checkpoint_resumes_on_any_ranks_and_each_holds_its_share(small, settings, tmp_path):
