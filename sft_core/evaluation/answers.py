@@ -64,8 +64,8 @@ class AnswerReader:
         # Some put the text in a block too, which the model opens: a channel of gpt-oss, or Command R's response.
         before, _, after = renders.plain.partition(ANSWER)
         opener = "".join(TAG.findall(before[len(shared_start(before, renders.served)) :])[-1:])
-        is_of_thought = any(opener == block.closer for block in self._own_thoughts)
-        self._text = _Block("" if is_of_thought else opener, "".join(TAG.findall(after)[:1]))
+        self._text_opener = "" if any(opener == block.closer for block in self._own_thoughts) else opener
+        self._endings = TAG.findall(after) + TAG.findall(renders.calling)[-1:]
         self._tags = Controls(tags).pattern
 
     @property
@@ -78,10 +78,12 @@ class AnswerReader:
         text = text.strip()
         reasoning, rest = self._split_reasoning(text, prompt.rstrip(), stopped)
         rest, calls = self._calls.split(rest.strip())
-        if self._text.opener and (calls or self._text.opener in rest):
-            blocks = rest.split(self._text.opener)[1:]
+        if self._text_opener and (calls or self._text_opener in rest):
+            blocks = rest.split(self._text_opener)[1:]
             rest = "\n".join(self._tags.split(block, maxsplit=1)[0] for block in blocks)
-        return Answer(text, rest.strip().removesuffix(self._text.closer).strip(), reasoning.strip(), calls, stopped)
+        for tag in reversed(self._endings):  # A template may write more of these than the stop token.
+            rest = rest.rstrip().removesuffix(tag)
+        return Answer(text, rest.strip(), reasoning.strip(), calls, stopped)
 
     def _split_reasoning(self, text: str, prompt: str, stopped: bool) -> tuple[str, str]:
         """Only the start of an answer can be reasoning. Later on, the tag is being talked about."""

@@ -179,7 +179,7 @@ def test_a_malformed_call_has_its_text_for_arguments(call):
         ("qwen3_coder", "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"),
         ("smollm2", '<think>\nHm.\n</think>\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'),
         ("olmo3_think", "<think>Hm.</think><function_calls>f(a=1)</function_calls>"),
-        ("gemma4", "<|channel>thought\nHm.<channel|><|tool_call>call:f{ a: 1}<tool_call|>"),
+        ("gemma4", "<|channel>thought\nHm.<channel|><|tool_call>call:f{ a: 1}<tool_call|><|tool_response>"),
     ],
 )
 def test_a_call_is_read_where_a_model_spells_it_otherwise_than_its_template(name, text):
