@@ -54,7 +54,7 @@ def label_metrics(labels: Iterable[str]) -> list[Metric]:
             tally[f"seen {given}"] += 1
         return tally
 
-    return [Metric("label", accuracy), Metric("label_f1", by_label, _macro_f1)]
+    return [Metric("label", accuracy), Metric("label_f1", by_label, _macro_f1, limits=(0, 1))]
 
 
 def _macro_f1(sums: Mapping[str, Floats]) -> Floats:

@@ -13,7 +13,11 @@ _NUMBER = re.compile(
     r"(?:(?P<whole>\d{1,9}) (?=\d{1,9}/\d))?"
     rf"(?P<top>{_DECIMAL})(?:/(?P<bottom>{_DECIMAL}))?"
 )
-_MARKER = re.compile(r"####(?= ?[-$]{0,2}\.?\d)|\\boxed\{|\banswer(?: is\b|\*{0,2}:)|<answer>|答案[是为為:：]", re.I)
+_MARKER = re.compile(
+    r"####(?= ?[-$]{0,2}\.?\d)(?! ?\d{1,2}[.)] \S)"  # GSM8K's, and not a numbered heading.
+    r"|\\boxed\{|\banswer(?: is\b|\*{0,2}:)|<answer>|答案[是为為:：]",
+    re.IGNORECASE,
+)
 _ALTERNATIVE = re.compile(r",? or [-$]{0,2}\d")
 _BRACE = re.compile(r"[{}]")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[\d.,]{1,40})\}|(\d))(?:\{([\d.,]{1,40})\}|(\d))")

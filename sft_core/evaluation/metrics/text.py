@@ -62,4 +62,4 @@ def _exact_match(case: Case) -> Tally:
 
 STOP_RATE = Metric("stop_rate", lambda case: right_or_wrong(case, True))
 EXACT_MATCH = Metric("exact_match", _exact_match)
-CHRF = Metric("chrf", _ngram_counts, _chrf)
+CHRF = Metric("chrf", _ngram_counts, _chrf, limits=(0, 100))
