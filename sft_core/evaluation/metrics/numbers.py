@@ -8,7 +8,7 @@ from sft_core.evaluation.metric import Case, Metric, Tally
 from sft_core.evaluation.metrics.text import right_or_wrong
 
 _DECIMAL = r"(?:\d++(?:,\d{3}(?!\d))*+(?:\.\d++)?|(?<![\w.])\.\d++)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_NUMBER = re.compile(
+_NUMERAL = re.compile(
     r"(?P<minus>(?<![0-9A-Za-z)%-])-[$€£¥₹]?)?"
     r"(?:(?P<whole>\d{1,9}) (?=\d{1,9}/\d))?"
     rf"(?P<top>{_DECIMAL})(?:/(?P<bottom>{_DECIMAL}))?"
@@ -41,7 +41,7 @@ def states_a_number(reference: str) -> bool:
     text = _without_latex(reference)
     marker = _last_marker(text)
     if marker is None:
-        return bool(_NUMBER.fullmatch(text.strip(_DECORATION)))
+        return bool(_NUMERAL.fullmatch(text.strip(_DECORATION)))
     rest = text[marker.end() :]
     return _alone(_boxed(rest) if marker[0].endswith("{") else rest.removesuffix("</answer>")) is not None
 
@@ -54,9 +54,9 @@ def final_number(answer: str) -> Fraction | None:
     if marker and marker[0].endswith("{"):
         return _alone(_boxed(rest).rpartition("=")[2])
     sentence = rest.lstrip(_DECORATION.replace(".", "")).partition("\n")[0].partition(". ")[0].rpartition("=")[2]
-    if marked := _NUMBER.search(sentence):
+    if marked := _NUMERAL.search(sentence):
         return None if _ALTERNATIVE.match(sentence, marked.end()) else _value(marked)
-    found = list(_NUMBER.finditer(text))
+    found = list(_NUMERAL.finditer(text))
     return _value(found[-1]) if found else None
 
 
@@ -90,7 +90,7 @@ def _boxed(rest: str) -> str:
 def _alone(text: str) -> Fraction | None:
     """The value of a text that is one number, with at most a unit of two words."""
     text = text.strip().lstrip(_DECORATION.replace(".", ""))
-    if not (number := _NUMBER.match(text)):
+    if not (number := _NUMERAL.match(text)):
         return None
     unit = text[number.end() :].rstrip(_DECORATION)
     is_unit = unit[:1] in ("", " ") and len(unit.split()) <= 2 and all(word.isalpha() for word in unit.split())
