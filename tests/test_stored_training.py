@@ -13,14 +13,18 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from sft_core import SftError, Training, evaluate, open_dataset, with_loader
+from sft_core import Recipe, SftError, Training, evaluate, open_dataset, with_loader
+from sft_core.pipeline.prepare import build
+from sft_core.store.manifest import read_manifest
 from sft_core.store.sealed import seal, unseal
+from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
 from sft_core.train.job import plan_job
 from sft_core.train.launch import train
 from sft_core.train.record import finished_run
 from sft_core.train.run import set_up
 from tests.support import ROOT, curve, stored_rows
+from tests.train.families import load_as_saved, loss_of
 
 STORED = ROOT / "tests" / "stored"
 
@@ -68,6 +72,30 @@ def test_a_checkpoint_of_format_2_resumes_to_the_same_loss(enter, method):
     expected = json.loads(Path("two/expected.json").read_text())[method]
     result = train("dataset", None, Training(**expected["training"]))
     assert (result.resumed_from, result.val_loss) == (2, pytest.approx(expected["val_loss"], rel=1e-4))
+
+
+@pytest.mark.parametrize("run", ["run", "two/full", "two/lora"])
+def test_a_checkpoint_of_an_earlier_format_is_a_model_that_its_run_would_have_saved(enter, run):
+    enter("format-1")
+    shutil.copytree(STORED / "checkpoint-format-2", "two")
+    folder = f"{run}/checkpoints/step-00000002"
+    (scores,) = evaluate("dataset", folder, generations=0).sources.values()
+    settings = json.loads(Path(folder, "checkpoint.json").read_text())["settings"]
+    saved = train("dataset", None, Training(**settings | {"out": run, "max_steps": 2}))
+    assert scores.loss == pytest.approx(loss_of(load_as_saved(run), stored_rows("dataset", "val")), rel=1e-5)
+    assert scores.loss != pytest.approx(saved.val_loss_before, rel=1e-4)
+
+
+@pytest.mark.parametrize("model", ["run", "run/checkpoints/step-00000007", "model"])
+def test_the_rows_that_a_stored_model_was_trained_on_are_known(enter, model):
+    """A release stored only the version. The last is given a sample of the file that models have now."""
+    enter("90538a5")
+    shutil.copy(STORED / "trained-rows-format-1" / "trained_rows.parquet", "model")
+    recipe = read_manifest(Store("dataset")).recipe | {"out": "dataset", "val_fraction": 0.6, "max_val": 0}
+    trained = {row["origin"] for row in stored_rows("dataset", "train")}
+    build(Recipe(**recipe), force=True)
+    (scores,) = evaluate("dataset", model, generations=0).sources.values()
+    assert scores.left_out == sum(row["origin"] in trained for row in stored_rows("dataset", "val")) > 0
 
 
 def test_a_damaged_checkpoint_of_format_1_is_refused(enter):

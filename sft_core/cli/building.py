@@ -153,7 +153,8 @@ def _next_commands(recipe: Recipe, has_losses: bool, dry_run: bool) -> Iterator[
         yield f"sft rejects {url} --unpublished" if dry_run else f"sft rejects {url}"
     if not dry_run:
         yield f"sft inspect {url} --report report.html"
-        yield f"sft train {url} --model {model} --out tuned --lora-rank 16"
+        training = f"sft train {url} --model {model} --out tuned --lora-rank 16"
+        yield f"sft eval {url} --model {model}" if recipe.is_benchmark else training
 
 
 @takes_settings(Recipe)

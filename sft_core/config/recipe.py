@@ -303,6 +303,11 @@ class Recipe(Reading):
             raise ValueError(f"every source has a share, and they add up to {total:g}. Make that 1, or leave one out")
         return self
 
+    @property
+    def is_benchmark(self) -> bool:
+        """Whether every record is meant for validation."""
+        return all(source.split == "val" or (self.val_fraction == 1 and not source.split) for source in self.sources)
+
     @field_validator("keep")
     @classmethod
     def _free_names(cls, names: list[str]) -> list[str]:

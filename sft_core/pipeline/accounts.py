@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
+from sft_core.config.recipe import Recipe
 from sft_core.data.ledger import FLAGS_SHOWN, Ledger
 from sft_core.errors import SftError
 from sft_core.escapes import escaped
@@ -141,8 +142,7 @@ def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits
         sources=sources,
         stages=[*stages, StageCounts(name="shard", rows_in=rows, rows_out=rows)],
         seams=sum(int(partition.keys["seams"].sum()) for partition in selection.partitions),
-        warnings=warnings(setup, selection, ledger, with_values=False)
-        + _empty_splits(totals, setup.recipe.val_fraction),
+        warnings=warnings(setup, selection, ledger, with_values=False) + _empty_splits(totals, setup.recipe),
         **selection.build.counts,
     )
 
@@ -190,10 +190,10 @@ def _total(parts: list[SplitCounts]) -> SplitCounts:
     return SplitCounts(**{name: sum(getattr(part, name) for part in parts) for name in SplitCounts.model_fields})
 
 
-def _empty_splits(totals: Splits, val_fraction: float) -> list[str]:
+def _empty_splits(totals: Splits, recipe: Recipe) -> list[str]:
     found = []
-    if not totals["val"].rows and val_fraction > 0:
+    if not totals["val"].rows and recipe.val_fraction > 0:
         found.append("The validation split is empty. Raise --val-fraction, or pin a source with split: val.")
-    if not totals["train"].rows:
+    if not totals["train"].rows and not recipe.is_benchmark:
         found.append("The training split is empty. Lower --val-fraction, or add a source that is not pinned to val.")
     return found

@@ -4,9 +4,9 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from filelock import FileLock
@@ -77,6 +77,15 @@ class Store:
         else:
             remote.attempt(self.url(to), lambda s3, path: s3.cp_file(self.url(name), path))
         self.remove([name])
+
+    def names(self, folder: str = "") -> Sequence[str]:
+        """The files in a folder itself. `list` would walk all below it, and this may be a home folder."""
+        try:
+            found = remote.attempt(self.url(folder), lambda filesystem, path: filesystem.ls(path, detail=True))
+        except FileNotFoundError:
+            return []
+        paths = (info["name"] for info in found if info["type"] != "directory" and not info["name"].endswith("/"))
+        return sorted(PurePath(folder, PurePath(path).name).as_posix() for path in paths)
 
     def list(self, folder: str) -> dict[str, Entry]:
         """Every file below a folder, by its name from the root."""

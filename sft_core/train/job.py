@@ -20,6 +20,7 @@ from sft_core.train.checkpoint.formats import find_latest
 from sft_core.train.checkpoint.state import BaseWeights, Checkpoint, Choices
 from sft_core.train.data import TrainingData, open_data
 from sft_core.train.distributed import Ranks
+from sft_core.train.locate import locate_model
 from sft_core.train.memory import MemoryModel, memory_budget
 from sft_core.train.metrics import peak_flops
 from sft_core.train.model.blocks import recurrent_mixers
@@ -48,7 +49,6 @@ class Job:
     data: TrainingData
     tokenizer: Any
     base: PretrainedModel
-    commit: str | None
     vocabulary: Vocabulary
     spec: ModelSpec
     memory: MemoryModel
@@ -63,7 +63,7 @@ class Job:
     def base_weights(self) -> BaseWeights:
         """This reads a folder's weights, so a dry run asks only if it would resume. All ranks ask together."""
         fingerprint = self.base.fingerprint() if self.ranks.is_first else None
-        return BaseWeights(commit=self.commit, fingerprint=self.ranks.gather(fingerprint)[0])
+        return BaseWeights(commit=self.base.commit(), fingerprint=self.ranks.gather(fingerprint)[0])
 
     def choose(self, paths: FastPaths) -> tuple[MemoryModel, Choices]:
         """What `auto` comes to with these fast paths. A resumed run keeps what it had."""
@@ -95,14 +95,14 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     found = find_latest(out)
     # A newer version may have been published since the run began, and the model's branch may have moved.
     started_on = found.version if found and found.version in list_versions(store) else None
-    manifest = read_manifest(store, ranks.gather(read_manifest(store, version or started_on).version)[0])
-    base = PretrainedModel(
+    manifest = ranks.gather(read_manifest(store, version or started_on))[0]
+    tokenizer = Dataset(store, manifest).tokenizer()
+    named = PretrainedModel(
         settings.model, settings.revision, settings.trust_remote_code, settings.attention, settings.config_overrides
     )
-    commit = (found and found.commit_of(settings)) or ranks.gather(base.commit())[0]
-    base = base.at(commit)
+    base = locate_model(named.at(found.commit_of(settings) if found else None), manifest, tokenizer)
+    base = base.at(ranks.gather(base.commit())[0])
 
-    tokenizer = Dataset(store, manifest).tokenizer()
     _check_supported(base, settings, ranks.device)
     vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
     checkpoint = found.read(vocabulary) if found else None
@@ -141,7 +141,6 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
         data,
         tokenizer,
         base,
-        commit,
         vocabulary,
         spec,
         memory,

@@ -6,7 +6,7 @@ A folder with a checkpoint is a run's own. Any other must hold no model, and no 
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from sft_core.config.training import Training
 from sft_core.errors import SftError
@@ -39,10 +39,10 @@ def check_out(settings: Training, also: Iterable[str] = ()) -> None:
         raise SftError(f"--out {settings.out} is the model itself, which training would overwrite. Use a new --out.")
     if checkpoint_steps(out):
         return
-    names = _names_in(out)
+    names = out.names()
     if RECORD in names and any(map(_OWN_WEIGHTS.fullmatch, names)):
         raise SftError(f"{out.root} holds a finished run, with no checkpoint to go on from. Use a new --out.")
-    wanted = [*filter(_MODEL_FILE.fullmatch, names), *_names_in(out, "adapter"), RECORD, METRICS, *also]
+    wanted = [*filter(_MODEL_FILE.fullmatch, names), *out.names("adapter"), RECORD, METRICS, *also]
     if METRICS not in names:  # A run that ended before its first checkpoint left that empty, beside its picture.
         wanted.append(PICTURE)
     in_checkpoints = (name for name in out.list("checkpoints") if re.match(CHECKPOINT_FOLDER, name))
@@ -65,7 +65,7 @@ class ModelWriter:
 
     def __init__(self, out: Store) -> None:
         self._out = out
-        self._old = [name for name in _names_in(out) if name == RECORD or _OWN_WEIGHTS.fullmatch(name)]
+        self._old = [name for name in out.names() if name == RECORD or _OWN_WEIGHTS.fullmatch(name)]
         self._new: list[str] = []
 
     def add(self, name: str, file: Path) -> None:
@@ -89,12 +89,3 @@ def _is_same_folder(model: str, out: Store) -> bool:
     if not os.path.isdir(out.root):
         return not remote.is_local(out.root) and out.root in spellings
     return any(os.path.isdir(path) and os.path.samefile(path, out.root) for path in spellings)
-
-
-def _names_in(out: Store, folder: str = "") -> list[str]:
-    """What lies in a folder itself. `Store.list` would walk all below it, and `out` may be a home folder."""
-    try:
-        paths = remote.attempt(out.url(folder), lambda filesystem, path: filesystem.ls(path, detail=False))
-    except FileNotFoundError:
-        return []
-    return sorted(PurePath(folder, PurePath(path).name).as_posix() for path in paths if not path.endswith("/"))

@@ -76,7 +76,7 @@ class Export:
                 _gather(modules)
                 _empty(modules)
             return
-        if self.spec.load_in_4bit or self.base.quantization:
+        if trainable.adapter and (self.spec.load_in_4bit or self.base.quantization):
             trainable = self._without_quantization(trained)
         writer = ModelWriter(out or Store(self.folder))
         self._write_files(self._tensors(trainable, to_disk=sharding == "fsdp"), writer)
@@ -99,9 +99,7 @@ class Export:
 
     def _without_quantization(self, trained: Tensors) -> TrainableModel:
         """The adapter is merged into the stored weights, in main memory. In 4 bits most of it would be rounded away."""
-        dtype = self._stored.dtype
-        model = self.base.load(dtype)
-        whole = make_trainable(model.dequantize(dtype) if self.base.quantization else model, self.base, self.spec)
+        whole = make_trainable(self.base.load_unquantized(self._stored.dtype), self.base, self.spec)
         for name, parameter in whole.trained().items():
             parameter.data.copy_(trained[name])
         return whole

@@ -21,6 +21,7 @@ from sft_core.data.hashing import key_of
 from sft_core.errors import SftError, TransientError, first_line
 from sft_core.store import remote
 from sft_core.store.failures import is_hub_outage
+from sft_core.train.model.local_copy import LocalCopy
 from sft_core.train.model.overrides import overridden
 
 T = TypeVar("T")
@@ -38,10 +39,12 @@ class PretrainedModel:
     config_overrides: Mapping[str, Any] = field(default_factory=dict)
     as_causal_lm: bool = False
     """Use `AutoModelForCausalLM`, which may leave out a tower."""
+    local_copy: LocalCopy | None = None
+    """Where its files are, if the name is nothing that transformers can load."""
 
     @property
     def path(self) -> str:
-        return os.path.expanduser(self.name)
+        return str(self.local_copy.path) if self.local_copy else os.path.expanduser(self.name)
 
     @cached_property
     def config(self) -> Any:
@@ -86,7 +89,13 @@ class PretrainedModel:
                 f'The model "{self.name}" has no weights for {_some(missing)}, so they would be random.{instead} '
                 f"Name a checkpoint that was saved as {type(model).__name__}, with the config that belongs to it."
             )
+        if self.local_copy:  # An adapter records this as its base.
+            model.name_or_path = self.name
         return model
+
+    def load_unquantized(self, dtype: torch.dtype) -> Any:
+        model = self.load(dtype)
+        return model.dequantize(dtype) if self.quantization else model
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model with no memory behind its parameters."""

@@ -56,7 +56,7 @@ def compare_tokens(base: PretrainedModel, skeleton: Any, manifest: Manifest, tok
 
 
 def _added_ids(base: PretrainedModel, ours: dict[int, str], our_added: set[int], remedy: str) -> list[int]:
-    other = remote.retrying(Pretrained(base.name, base.revision, base.trust_remote_code).tokenizer)
+    other = remote.retrying(Pretrained(base.path, base.revision, base.trust_remote_code).tokenizer)
     theirs = {number: token for token, number in other.get_vocab().items()}
     their_added = other.added_tokens_decoder.keys()
     added = sorted(number for number, token in ours.items() if theirs.get(number) != token)
