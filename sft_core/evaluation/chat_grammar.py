@@ -27,9 +27,10 @@ _KINDS = {
     **{"S": "system", "D": "developer", "U": "user", "T": "thought", "A": "assistant", "R": "tool"},
     **{"N": "name", "I": "id", "O": "arguments", "K": "key", "V": "string", "7": "literal", "F": "definition"},
 }
-"""By the letter in a sentinel. Arguments are one object, or else keys with values that are strings or other literals."""
+"""By the letter in a sentinel. Arguments are one object, or else keys whose values are strings or other literals."""
 _SENTINEL = re.compile(r"Zq([A-Z])\d{4}qZ|(7)391\d{4}")
 _NUMBER = re.compile(r"\d+")
+_ROLES = ("system", "user", "assistant")
 _OF_A_CALL = ("name", "id", "arguments", "key", "string", "literal")
 _PLAIN = ("U", "S U", "U A U A U", "S U A U A U")
 _RARER = ("U TA U TA U", "U U", "U A A U", "U A", "U TA", "U A S U", "U S", "S S U", "A U", "S A U", "D U")
@@ -70,6 +71,8 @@ class Grammar:
         texts = [_with_object_sentinels(render(probe)) for probe in probes]
         for text in filter(None, texts):
             self._learn(text)
+        asked, calling, result = _Probe("U C R").reading(None).messages
+        self._quotes_results = r'Zq\"' in render(Reading([asked, calling, replace(result, text='Zq"')], _TOOLS))
         self._turn_tokens = Controls(controls.pattern.findall("\0".join(plain))).pattern
         self._written_tokens = Controls(controls.pattern.findall("\0".join(texts))).pattern
         with_tools = _SENTINEL.split(render(_Probe("U").reading(_TOOLS)))[:: _SENTINEL.groups + 1]
@@ -95,12 +98,14 @@ class Grammar:
             path.append(Slot(kind, text[position : step.start]))
             if step.next_kind == "end":
                 found += 1
-                yield _assembled([slot._replace(text=self._as_typed(slot.text)) for slot in path])
+                yield _assembled(list(map(self._as_given, path)))
             elif (step.next_kind, step.end) not in dead_ends:
                 stack.append((step.next_kind, step.end, self._steps(text, step.next_kind, step.end), found))
 
-    def _as_typed(self, text: str) -> str:
-        return "".join(piece for _, piece, _ in self._controls.pieces(text))
+    def _as_given(self, slot: Slot) -> Slot:
+        text = "".join(piece for _, piece, _ in self._controls.pieces(slot.text))
+        is_quoted = slot.kind == "tool" and self._quotes_results  # As Llama 3.1 does, with `tojson`.
+        return Slot(slot.kind, str(_value_of(f'"{text}"')) if is_quoted else text)
 
     def _learn(self, text: str) -> None:
         kind, position, seen = "start", 0, set()
@@ -108,7 +113,8 @@ class Grammar:
             following = _KINDS.get(match[1] or match[2], "mention of a tool")
             following = f"repeated {following}" if match[0] in seen else following  # As a call's name, in its result.
             separator = text[position : match.start()]
-            if separator or kind == "start":
+            is_merged = not separator or (separator.isspace() and following in (kind, "system") and kind in _ROLES)
+            if kind == "start" or not is_merged:  # Merged messages read as one, or each paragraph would be a message.
                 self._add(kind, separator, following)
             if following == "assistant":  # A trained prompt can end as a chat goes on, and not as it is served.
                 self._add(kind, separator, "end")

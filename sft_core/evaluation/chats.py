@@ -189,10 +189,12 @@ class ChatTemplate:
     def _gives(self, chat: ChatPrompt, text: str) -> bool:
         """A trained prompt is the served one, or else the chat as it is written before an answer. Its last white space
         is missing where the answer's first token took that in."""
-        if _ends_as(self._trained_text(chat), text):
+        served = self.served_text(chat)
+        if served == text or (_is_alike(served, text) and _ends_as(self._trained_text(chat), text)):
             return True
         answered = self._render(replace(chat, messages=[*chat.messages, Said("assistant", ANSWER)]), False)
-        return _ends_as(self.decode(self.encode(answered)).rpartition(ANSWER)[0], text)
+        before = answered.rpartition(ANSWER)[0]
+        return _is_alike(before, text) and _ends_as(self.decode(self.encode(before)), text)
 
     def _escaped(self, prompt: list[int]) -> str:
         """Its text, with stand-ins for the control tokens that are spelled out in ordinary ones."""
@@ -206,6 +208,11 @@ class ChatTemplate:
     @cached_property
     def _control_ids(self) -> set[int]:
         return set(map(self._core.token_to_id, self._controls.tokens))
+
+
+def _is_alike(written: str, text: str) -> bool:
+    """But for white space. This spares tokenizing a reading that is plainly wrong."""
+    return "".join(written.split()) == "".join(text.split())
 
 
 def _ends_as(written: str, text: str) -> bool:

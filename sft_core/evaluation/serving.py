@@ -53,7 +53,7 @@ _REMEDIES = {
 _BY_DESIGN = {
     "typed_control_tokens": "spell out a control token. It was trained as text, and the server takes it for the token",
     "date": "have today's date on the server, and the recipe's template_date in training",
-    "seams": "end in white space that became part of the answer's first token in training",
+    "seams": "end in white space that was tokenized together with the answer's start in training",
 }
 _EXAMPLES_A_CAUSE = 3
 _TOKENS_BEFORE, _TOKENS_AFTER = 12, 6
@@ -118,7 +118,6 @@ class _Faithful(NamedTuple):
 
     text: str
     ids: list[int]
-    is_dated: bool
 
 
 def check_serving(url: str, version: str | None, endpoint: Endpoint, most_prompts: int) -> ServingCheck:
@@ -225,8 +224,9 @@ class _Comparer:
         if served in (trained, len(trained)):
             return None
         ways = list(self._faithful(chat))
-        if same := [way for way in ways if served in (way.ids, len(way.ids))]:
-            return _Outcome(question, self._unavoidable(trained, ways[0].ids, same[0].is_dated), trained, served)
+        if any(served in (way.ids, len(way.ids)) for way in ways):
+            shown = served if isinstance(served, int) else ways[0].ids  # Without the date, which is no fault.
+            return _Outcome(question, self._unavoidable(trained, ways[0].ids), trained, shown)
         if isinstance(served, int):
             return _Outcome(question, EITHER, ways[0].ids, served)
         nearest = max(ways, key=lambda way: _shared(way.ids, served))
@@ -240,15 +240,16 @@ class _Comparer:
             told = replace(chat, variables={"date_string": today.strftime("%d %b %Y")} | chat.variables)
             texts += [self.template.served_text(each, today) for each in (chat, told)]
         for text in dict.fromkeys(texts):
-            yield _Faithful(text, self.template.encode(text), text != texts[0])
+            yield _Faithful(text, self.template.encode(text))
 
-    def _unavoidable(self, trained: list[int], faithful: list[int], is_dated: bool) -> str:
+    def _unavoidable(self, trained: list[int], faithful: list[int]) -> str:
+        """Why a faithful server differs, given its ids on the dataset's date."""
+        if faithful == trained:
+            return "date"
         if self.template.has_typed_tokens(trained):
             return "typed_control_tokens"
-        if faithful == trained and is_dated:
-            return "date"
-        is_seam = faithful[: len(trained)] == trained and self.template.decode(faithful[len(trained) :]).isspace()
-        return "seams" if is_seam else LAYOUT
+        position = _shared(trained, faithful)
+        return "seams" if self.template.decode(trained[position:] + faithful[position:]).isspace() else LAYOUT
 
     def _fault(self, faithful: _Faithful, served: list[int]) -> str:
         """The server's tokenizer is tried on our text, which takes its template out of the question."""
