@@ -110,7 +110,7 @@ def _json_calls(text: str) -> Iterator[Call]:
     for _, value in _json_objects(text):
         call = value["function"] if isinstance(value.get("function"), dict) else value
         name = call.get("name", call.get("tool_name"))
-        arguments = next((call[key] for key in _ARGUMENT_KEYS if key in call), {} if len(call) == 1 else None)
+        arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {} if len(call) == 1 else None)
         if name is None and len(call) == 1:
             ((name, arguments),) = call.items()
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -100,7 +100,7 @@ def _notable_answers(models: list[Evaluation]) -> dict[str, list[tuple[Generatio
     if not other:
         return {"The worst answers": top(ours)}
     gains = [before - after for before, after in zip(other[0], ours, strict=True)]
-    return {"The largest losses": top([-gain for gain in gains]), "The largest gains": top(gains)}
+    return {"Most worsened": top([-gain for gain in gains]), "Most improved": top(gains)}
 
 
 def _observed_ranges(models: list[Evaluation]) -> Iterator[tuple[str, _Range]]:

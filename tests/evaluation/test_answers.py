@@ -1,6 +1,7 @@
 """Answers are read back as they were written, in the syntax of any template."""
 
 import json
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -8,7 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sft_core.config.metric_names import BUILT_IN
 from sft_core.evaluation.answers import AnswerReader, Call
+from sft_core.evaluation.metric import Case
+from sft_core.evaluation.metrics import choose_metrics
 from tests.support import BYTES, chats, trl_template
 
 WRITTEN_HERE = {
@@ -185,6 +189,17 @@ def test_a_malformed_call_has_its_text_for_arguments(call):
 def test_a_call_is_read_where_a_model_spells_it_otherwise_than_its_template(name, text):
     answer = reader(name).read(text, "")
     assert (answer.content, answer.calls) == ("", (Call("f", {"a": 1}),))
+
+
+@given(name=st.sampled_from(FAMILIES), data=st.data())
+def test_any_shuffle_of_a_calls_pieces_is_read_and_scored_without_an_error(name, data):
+    text, prompt = written(name, calls=[Call("f", {"a": "b", "c": [-1.5, {"d": None}]})])
+    pieces = [*re.findall(r"<[^<>]*>|\w+|.", text), "\0", "\ud800", "\\boxed{", "1e999", "1/0", "```"]
+    start, end = sorted(data.draw(st.tuples(*[st.integers(0, len(text))] * 2)))
+    spoiled = text[:start] + "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6))) + text[end:]
+    answer = reader(name).read(spoiled, prompt)
+    for metric in choose_metrics([answer], BUILT_IN):
+        metric.tally(Case(answer, answer, {}))
 
 
 def test_reasoning_that_the_prompt_opened_ends_at_its_closing_tag():

@@ -41,7 +41,7 @@ def test_a_changed_verdict_comes_before_any_change_in_wording(tmp_path):
     theirs = [(1, 50), (1, 5), (0, 9), (1, 61), (0, 90)]
     ours, theirs = ([{"number": number, "chrf": chrf} for number, chrf in side] for side in (ours, theirs))
     page = page_of(evaluation(ours, against=evaluation(theirs, "base")), tmp_path)
-    assert answers_by_heading(page) == {"The largest losses": [3, 4], "The largest gains": [2, 1]}
+    assert answers_by_heading(page) == {"Most worsened": [3, 4], "Most improved": [2, 1]}
 
 
 def test_one_model_shows_its_ten_worst_answers_on_any_scale(tmp_path):
