@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import chunk, loader, prepare, scale, settings, train, train_gpu
+from benchmarks import chunk, generate, loader, prepare, scale, settings, train, train_gpu
 from tests.servers import QUIET
 from tests.support import ROOT
 
@@ -24,6 +24,7 @@ BENCHMARKS = {
     "overlap": lambda folder, megabytes=500: settings.run_overlap(folder, int(megabytes)),
     "overlap-scale": lambda folder, megabytes=100: settings.run_overlap_scale(folder, int(megabytes)),
     "datatrove": lambda folder, megabytes=100: settings.run_datatrove(folder, int(megabytes)),
+    "generate": generate.run,
     "train": train.run,
     "train-masters": train.run_masters,
     "train-gpu": train_gpu.run,

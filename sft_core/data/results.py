@@ -94,6 +94,6 @@ class Evaluation(BaseModel):
     sources: dict[str, Scores]
     generations: list[Generation]
     notes: list[str] = []
-    against: "Evaluation | None" = Field(None, exclude_if=lambda value: value is None)
+    against: "Evaluation | None" = Field(default=None, exclude_if=lambda value: value is None)
     """The other model's. Its generations answer the same prompts, in the same order."""
-    comparison: dict[str, Comparison] | None = Field(None, exclude_if=lambda value: value is None)
+    comparison: dict[str, Comparison] | None = Field(default=None, exclude_if=lambda value: value is None)
