@@ -46,7 +46,7 @@ def evaluate(
     `out` is a folder for eval.json, and `report` an HTML file. `force` overwrites them even if they are not ours.
     """
     checked = validate(EvaluationSettings, settings | {"model": model}, "Bad settings")
-    require_extra("train", "mpmath", "sacrebleu", *(("torch", "accelerate") if model or checked.against else ()))
+    require_extra("train", "mpmath", *(("torch", "accelerate") if model or checked.against else ()))
     check_metrics(checked.metric)
     store = Store(dataset)
     manifest = read_manifest(store, version)

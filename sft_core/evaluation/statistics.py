@@ -41,11 +41,12 @@ def interval(metric: Metric, tallies: Sequence[Tallied]) -> tuple[float, float] 
     if not len(without_each):
         return None
     variance, t = _variance(without_each), _student(len(without_each) - 1)
-    if _is_rate(tallies):
-        # As many independent answers would vary this much. Where all agree, each group counts as one.
-        count = min(whole * (1 - whole) / variance, len(tallies)) if variance > 1e-20 else len(without_each)
-        return _wilson(whole, count, t)
-    lowest, highest = metric.limits
+    lowest, highest = (0, 1) if _is_rate(tallies) else metric.limits
+    if variance < 1e-20 and math.isfinite(span := highest - lowest):  # All groups agree, and the next may not.
+        low, high = _wilson((whole - lowest) / span, len(without_each), t)
+        return lowest + span * low, lowest + span * high
+    if _is_rate(tallies):  # So many independent answers would vary as much.
+        return _wilson(whole, min(whole * (1 - whole) / variance, len(tallies)), t)
     return max(whole - t * math.sqrt(variance), lowest), min(whole + t * math.sqrt(variance), highest)
 
 

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sft_core.config.metric_names import BUILT_IN
 from sft_core.data.results import Comparison, Evaluation, Generation, Scores
 from sft_core.report.html import claim_page, render_page, write_page
+from sft_core.report.scores import RANGES, figure
 from sft_core.report.spans import printable
 
 _KIND = "Evaluation"
 _ANSWERS = 10
 _PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 1200, 2400
-_RANGES = {name: (0.0, 100.0 if name == "chrf" else 1.0) for name in BUILT_IN if name != "loss"}
 _Range = tuple[float, float]
 
 
@@ -46,17 +45,11 @@ def write_evaluation_report(evaluation: Evaluation, url: str) -> None:
         answers=_notable_answers(models),
         score_lines={name: _score_lines([model.sources[name] for model in models]) for name in evaluation.sources},
         difference_marks=_difference_marks,
-        figure=_figure,
+        figure=figure,
         prompt_end=_prompt_end,
         shortened=_shortened,
     )
     write_page(url, page)
-
-
-def _figure(metric: str, value: float, sign: str = "") -> str:
-    if metric == "chrf":
-        return f"{value:{sign}.1f}"
-    return f"{value:{sign}.1%}" if metric in _RANGES else f"{value:{sign}.4g}"
 
 
 def _mark(value: float, interval: _Range | None, axis: _Range) -> _Mark:
@@ -70,7 +63,7 @@ def _score_lines(scores: list[Scores]) -> dict[str, list[_Line]]:
     for metric in dict.fromkeys(metric for own in by_model for metric in own):
         found = {n: (own[metric], scores[n].intervals.get(metric)) for n, own in enumerate(by_model) if metric in own}
         drawn = [0.0, *(value for score, interval in found.values() for value in (score, *(interval or ())))]
-        axis = _RANGES.get(metric, (min(drawn), max(drawn)))
+        axis = RANGES.get(metric, (min(drawn), max(drawn)))
         lines[metric] = [_Line(model, *result, _mark(*result, axis)) for model, result in found.items()]
     return lines
 
@@ -85,7 +78,7 @@ def _difference_marks(result: Comparison) -> tuple[_Mark, _Mark]:
 
 def _notable_answers(models: list[Evaluation]) -> dict[str, list[tuple[Generation, ...]]]:
     """By heading, each model's answer to some prompts."""
-    ranges = dict(_observed_ranges(models)) | _RANGES
+    ranges = dict(_observed_ranges(models)) | RANGES
 
     def shortfall(answer: Generation) -> float:
         """Each metric adds up to 1, so a wrong answer outweighs any change in wording. F1 would repeat `label`."""

@@ -6,9 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from sft_core.config.metric_names import BUILT_IN
 from sft_core.data.results import Comparison, Evaluation, Scores
 from sft_core.report.terminal import plain, say
 
+RANGES = {name: (0.0, 100.0 if name == "chrf" else 1.0) for name in BUILT_IN if name != "loss"}
 _EXAMPLES = 2
 _EXCERPT = 300
 _COLOURS = {"better": "green", "worse": "red", "unclear": "yellow"}
@@ -49,16 +51,18 @@ def _show_source(console: Console, source: str, scores: Scores, against: Scores 
 
 def _score_cells(metric: str, scores: Scores) -> tuple[str, str]:
     score, bounds = scores.by_metric().get(metric), scores.intervals.get(metric, ())
-    return "" if score is None else _number(score), " to ".join(_number(bound) for bound in bounds)
+    return "" if score is None else figure(metric, score), " to ".join(figure(metric, bound) for bound in bounds)
 
 
 def _show_comparison(console: Console, comparison: dict[str, Comparison]) -> None:
     table = _table("difference", "95% interval", "detectable", "groups", "verdict")
     for metric, found in comparison.items():
-        bounds = " to ".join(_number(bound, "+") for bound in (found.low, found.high) if bound is not None)
-        detectable = "" if found.detectable is None else _number(found.detectable)
-        verdict = f"[{_COLOURS[found.verdict]}]{found.verdict}"
-        table.add_row(plain(metric), _number(found.difference, "+"), bounds, detectable, f"{found.groups:,}", verdict)
+        bounds = " to ".join(figure(metric, bound, "+") for bound in (found.low, found.high) if bound is not None)
+        detectable = "" if found.detectable is None else figure(metric, found.detectable)
+        verdict = plain(found.verdict, _COLOURS[found.verdict])
+        table.add_row(
+            plain(metric), figure(metric, found.difference, "+"), bounds, detectable, f"{found.groups:,}", verdict
+        )
     console.print(table, "")
 
 
@@ -69,5 +73,8 @@ def _table(*columns: str) -> Table:
     return table
 
 
-def _number(value: float, sign: str = "") -> str:
-    return f"{value:{sign}.4f}"
+def figure(metric: str, value: float, sign: str = "") -> str:
+    """With `sign` as "+", it is shown as a difference."""
+    if metric == "chrf":
+        return f"{value:{sign}.1f}"
+    return f"{value:{sign}.1%}" if metric in RANGES else f"{value:{sign}.4g}"

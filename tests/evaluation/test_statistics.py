@@ -71,6 +71,11 @@ def test_a_rate_gets_wilsons_interval(right, count, expected):
     assert interval(RATE, tallied(range(count), np.arange(count) < right)) == pytest.approx(expected, abs=5e-4)
 
 
+def test_a_score_that_is_at_its_limit_in_every_group_still_has_an_interval():
+    percent = Metric("percent", lambda _: None, limits=(0, 100))
+    assert interval(percent, tallied(range(200), [100] * 200)) == pytest.approx((98.1, 100), abs=0.05)
+
+
 def test_copies_of_each_row_in_its_group_narrow_no_interval():
     right = np.arange(40) % 3 == 0
     alone, copied = (interval(RATE, tallied(np.tile(range(40), n), np.tile(right, n))) for n in (1, 5))

@@ -1,6 +1,7 @@
 """`sft eval` on tiny models that have really learnt something."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def test_two_models_get_paired_differences_and_verdicts(benchmark, tuned, family
         ("loss", "stop_rate", "exact_match", "chrf", "label", "label_f1"), "better"
     )
     assert "better" in (tmp_path / "r.html").read_text()
-    assert "better" in sft("eval", benchmark.url, *flags).stdout
+    assert re.search(r"\nlabel +\+100.0% .* 30 +better\n", sft("eval", benchmark.url, *flags).stdout)
 
 
 def test_a_model_is_neither_better_nor_worse_than_itself_and_alone_has_no_comparison(benchmark, tuned):
