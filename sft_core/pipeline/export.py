@@ -16,6 +16,7 @@ from sft_core.pipeline import accounts
 from sft_core.pipeline.as_text import KeptRecord, kept_as_text
 from sft_core.stages.base import RecordStage
 from sft_core.stages.encode.rows import Rows
+from sft_core.stages.encode.templates.forms import Said, link_calls
 from sft_core.store.manifest import RecordCounts
 from sft_core.store.storage import Store
 
@@ -50,10 +51,9 @@ class _AsOpenAi(RecordStage):
             return as_lists(Rows.of(np.array(record.tokens, np.int32), [len(record.tokens)]).examples().row(0))
         *earlier, last = record.messages
         earlier = [message.as_context() for message in earlier] if self.train_on == "last-turn" else earlier
+        messages = _with_linked_ids(list(map(_message, [*earlier, last])))
         optional = {"tools": record.tools, "chat_template_kwargs": record.template_kwargs}
-        return {"messages": list(map(_message, [*earlier, last]))} | {
-            key: item for key, item in optional.items() if item
-        }
+        return {"messages": messages} | {key: item for key, item in optional.items() if item}
 
 
 def export(recipe: Recipe, force: bool = False) -> ExportSummary:
@@ -93,6 +93,18 @@ def _message(message: Message) -> dict[str, Any]:
     if "tool_calls" in fields:
         fields["tool_calls"] = list(map(_call, fields["tool_calls"]))
     return fields | {"weight": 0} if message.role == "assistant" and not message.train else fields
+
+
+def _with_linked_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """OpenAI and Mistral refuse a call with no id, and a result that names no call."""
+    said = [Said(message["role"], "", calls=message.get("tool_calls", []), other=message) for message in messages]
+    given = {call["id"] for each in said for call in each.calls if call.get("id")}
+    for message, linked in zip(messages, link_calls(said, keep_ids=True), strict=True):
+        if linked.calls:
+            message["tool_calls"] = linked.calls
+        elif "tool_call_id" in linked.other and message.get("tool_call_id") not in given:
+            message["tool_call_id"] = linked.other["tool_call_id"]
+    return messages
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:

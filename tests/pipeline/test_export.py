@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -53,3 +54,53 @@ def test_an_export_never_overwrites_its_input(tmp_path):
     source = write_jsonl(tmp_path / "train.jsonl", chats(2))
     with pytest.raises(SftError, match="one of the inputs"):
         export(Recipe(sources=[source], out=tmp_path, tokenizer=tokenizer_path("smol")))
+
+
+def calls(*ids):
+    made = [{"type": "function", "function": {"name": f"f{n}", "arguments": "{}"}} for n in range(len(ids))]
+    return {
+        "role": "assistant",
+        "tool_calls": [call | ({"id": given} if given else {}) for call, given in zip(made, ids, strict=True)],
+    }
+
+
+def result(text, **link):
+    return {"role": "tool", "content": text, **link}
+
+
+ASK, ANSWER = chat("Go.", "Done.")["messages"]
+CALLING = {
+    "no ids": [calls(None), result("f0")],
+    "two rounds": [calls(None, None), result("f0"), result("f1"), ANSWER, ASK, calls(None), result("f0")],
+    "results by name": [calls(None, None), result("f1", name="f1"), result("f0", name="f0")],
+    "ids on calls alone": [calls("call_a", "call_b"), result("f0"), result("f1")],
+    "ids on results alone": [calls(None), result("f0", tool_call_id="7")],
+    "an id like ours": [calls(None, "call00000"), result("f1", tool_call_id="call00000"), result("f0")],
+    "all ids": [calls("call_a", "call_b"), result("f1", tool_call_id="call_b"), result("f0", tool_call_id="call_a")],
+}
+
+
+def test_each_exported_result_names_its_call_and_ids_that_were_given_stay(tmp_path):
+    records = [{"messages": [ASK, *messages, ANSWER], "case": name} for name, messages in CALLING.items()]
+    settings = {
+        "tokenizer": tokenizer_path("smol"),
+        "template": trl_template("qwen2_5"),
+        "val_fraction": 0,
+        "dedup": False,
+    }
+    export(
+        Recipe(sources=[write_jsonl(tmp_path / "a.jsonl", records)], out=tmp_path / "out", keep=["case"], **settings)
+    )
+    lines = read_jsonl(tmp_path / "out/train.jsonl")
+    assert len(lines) == len(CALLING)
+    for line in lines:
+        made = [call for message in line["messages"] for call in message.get("tool_calls", [])]
+        given = [call.get("id") for message in CALLING[line["case"]] for call in message.get("tool_calls", [])]
+        for call, own in zip(made, given, strict=True):
+            assert call["id"] == own if own else re.fullmatch("[A-Za-z0-9]{9}", call["id"])
+        waiting = {call["id"]: call["function"]["name"] for call in made}
+        assert len(waiting) == len(made)
+        for message in line["messages"]:
+            if message["role"] == "tool":
+                assert waiting.pop(message["tool_call_id"]) == message["content"], line["case"]
+        assert not waiting

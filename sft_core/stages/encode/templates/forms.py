@@ -1,5 +1,6 @@
 """The forms in which servers pass a chat to a template. Each template takes some of them."""
 
+import hashlib
 import json
 import re
 from collections import OrderedDict, defaultdict, deque
@@ -66,7 +67,7 @@ class Form:
     developer_role: str = "system"
 
     def chat(self, messages: list[Said]) -> Chat:
-        return [self.message(said) for said in (_linked(messages) if self.linked else messages)]
+        return [self.message(said) for said in (link_calls(messages) if self.linked else messages)]
 
     def tools(self, tools: Tools) -> Tools:
         if not tools:
@@ -107,8 +108,12 @@ class Form:
         return call | {"function": function}
 
 
-def _linked(messages: list[Said]) -> list[Said]:
-    """A result that names no waiting call answers the first of them."""
+def link_calls(messages: list[Said], keep_ids: bool = False) -> list[Said]:
+    """Gives each call an id, and each result its call's id and name. One that names no waiting call answers the first.
+
+    Mistral's templates insist on nine letters and digits, so any other id is replaced, unless `keep_ids`.
+    """
+    kept = {call["id"] for said in messages for call in said.calls if call.get("id")} if keep_ids else set()
     linked, count = [], 0
     waiting: OrderedDict[int, dict[str, Any]] = OrderedDict()
     numbers: defaultdict[str | None, deque[int]] = defaultdict(deque)  # Of the waiting calls, by the id they came with.
@@ -116,7 +121,7 @@ def _linked(messages: list[Said]) -> list[Said]:
         if said.calls:
             waiting, numbers = OrderedDict(), defaultdict(deque)
             for number, call in enumerate(said.calls):
-                waiting[number] = _with_id(call, count + number)
+                waiting[number] = _with_id(call, count + number, kept)
                 numbers[call.get("id")].append(number)
             count += len(waiting)
             said = replace(said, calls=list(waiting.values()))
@@ -130,7 +135,10 @@ def _linked(messages: list[Said]) -> list[Said]:
     return linked
 
 
-def _with_id(call: dict[str, Any], number: int) -> dict[str, Any]:
-    """Mistral's templates insist on nine letters and digits."""
-    is_usable = re.fullmatch(r"[A-Za-z0-9]{9}", call.get("id", ""))
-    return call if is_usable else call | {"id": f"call{number:05}"}
+def _with_id(call: dict[str, Any], number: int, kept: set[str]) -> dict[str, Any]:
+    if call.get("id") in kept or re.fullmatch(r"[A-Za-z0-9]{9}", call.get("id", "")):
+        return call
+    made = f"call{number:05}"
+    while made in kept:
+        made = hashlib.sha256(made.encode()).hexdigest()[:9]
+    return call | {"id": made}
