@@ -15,7 +15,7 @@ _STEPS_READ = 200
 
 
 def estimate(url: str, version: str | None, settings: Training) -> Estimate:
-    job = plan_job(url, version, settings, Ranks(count=settings.nproc))
+    job = plan_job(url, version, settings, Ranks(count=settings.nproc), dry_run=True)
     memory, choices = job.choose(job.expected_paths)
     layout = Layout(job.expected_paths.supports_packing, choices.plan.microbatch_tokens, settings.batch_size)
     first, later = _largest_passes(job, layout)

@@ -31,7 +31,13 @@ from sft_core.train.model.positions import check_positions
 from sft_core.train.model.precision import compute_dtype
 from sft_core.train.model.size import ModelSize
 from sft_core.train.model.spec import ModelSpec
-from sft_core.train.model.vocabulary import Vocabulary, compare_tokens, has_own_tokenizer, size_to_grow_to
+from sft_core.train.model.vocabulary import (
+    Vocabulary,
+    compare_tokens,
+    has_own_tokenizer,
+    rows_for_lora,
+    size_to_grow_to,
+)
 from sft_core.train.out_folder import check_out
 
 _SECONDS_TO_REPAY_COMPILING = 300
@@ -88,8 +94,8 @@ def describe_choices(chosen: dict[str, int | str | bool]) -> str:
     return f"Runs with {', '.join(f'{name}: {str(value).lower()}' for name, value in chosen.items())}."
 
 
-def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) -> Job:
-    """All ranks call this together."""
+def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dry_run: bool = False) -> Job:
+    """All ranks call this together. But for a dry run, LoRA's plan looks at the stored output embeddings."""
     out, store = Store(settings.out), Store(url)
     check_out(settings)
     found = find_latest(out)
@@ -118,7 +124,9 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
         spec = checkpoint.model
     else:
         check_positions(base.name, base.config, manifest.longest_row)
-        spec = ModelSpec.of(settings, vocabulary.special_ids, size_to_grow_to(vocabulary, store, manifest, ranks))
+        size = size_to_grow_to(vocabulary, store, manifest, ranks)
+        rows = rows_for_lora(vocabulary, base, bool(size), read_weights=not dry_run) if settings.lora_rank else []
+        spec = ModelSpec.of(settings, rows, size)
     base = dataclasses.replace(base, as_causal_lm=spec.as_causal_lm)
 
     skeleton = make_trainable(base.skeleton(torch.float32), base, spec)
@@ -130,7 +138,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks) ->
     if may_choose and not memory.fits(memory.plan(budget), budget):
         spec = spec.model_copy(update={"master_weights": "bf16"})
         memory = dataclasses.replace(memory, master_dtype=spec.master_dtype)
-    notes = [*_notes(base, spec, memory), skeleton.describe()]
+    notes = [*_notes(base, spec, memory), *serving_notes(base, spec, vocabulary), skeleton.describe()]
     expected = memory.paths
     if recurrent_mixers(skeleton.model.get_decoder()):
         expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False)
@@ -232,6 +240,18 @@ def _check_supported(base: PretrainedModel, settings: Training, device: torch.de
             f"The weights of {settings.model} are quantized by {method}, and cannot be trained in this way. "
             "Name a copy in bf16. With --lora-rank it needs little more memory than its weights."
         )
+
+
+def serving_notes(base: PretrainedModel, spec: ModelSpec, vocabulary: Vocabulary) -> Iterator[str]:
+    """Why the base with the adapter would not serve as the merged model does."""
+    if spec.lora and (spec.lora.token_ids or spec.vocab_size):
+        yield (
+            "LoRA also trains the embeddings of special tokens, since the base has not learnt them all. "
+            "llama.cpp and vLLM load no such adapter, so serve the merged model."
+        )
+    elif spec.lora and (base.config_overrides or vocabulary.has_new_template):
+        changed = "config_overrides" if base.config_overrides else "the dataset's chat template"
+        yield f"An adapter cannot carry {changed} to the base, so serve the merged model."
 
 
 def _notes(base: PretrainedModel, spec: ModelSpec, memory: MemoryModel) -> Iterator[str]:

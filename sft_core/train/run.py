@@ -11,11 +11,12 @@ from accelerate.utils import set_seed
 
 from sft_core.data.results import TrainResult
 from sft_core.errors import SftError, StoppedError
+from sft_core.train.card import write_card
 from sft_core.train.checkpoint.formats import find_in, folder_of
 from sft_core.train.checkpoint.resuming import restore, restore_weights
 from sft_core.train.checkpoint.saving import Saver
 from sft_core.train.checkpoint.state import Checkpoint
-from sft_core.train.job import Job, describe_choices
+from sft_core.train.job import Job, describe_choices, serving_notes
 from sft_core.train.metrics import Metrics, write_metrics
 from sft_core.train.model.build import BuiltModel, build_model
 from sft_core.train.model.export import Export
@@ -61,6 +62,8 @@ def run_job(job: Job) -> TrainResult:
         model.module.zero_grad()
         export.write_weights(job.out, ranks, settings.sharding)
     if ranks.is_first:
+        notes = list(serving_notes(job.base, job.spec, job.vocabulary))
+        write_card(result, settings, job.data.manifest, metrics, job.base_weights.commit, notes)
         write_record(result, settings)
     ranks.barrier()
     return result

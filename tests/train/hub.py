@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.server
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,13 +14,20 @@ from tests.servers import serving
 
 @contextlib.contextmanager
 def serving_models(commits, cache, monkeypatch):
-    """Gives its `branches`, the paths that were `asked` for, and a count of `failures` to answer with first."""
-    hub = SimpleNamespace(branches={}, asked=[], failures=0)
+    """Gives its `branches`, the paths that were `asked` for, and a count of `failures` to answer with first.
+
+    It answers a request for a commit's files only if `lists_files` is set.
+    """
+    hub = SimpleNamespace(branches={}, asked=[], failures=0, lists_files=False)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
             hub.asked.append(self.path)
             hub.failures -= 1
+            if "/tree/" in self.path and hub.lists_files:
+                commit, _, folder = self.path.partition("/tree/")[2].partition("?")[0].partition("/")
+                self.list_files(Path(commits[commit], folder))
+                return
             revision, _, name = self.path.partition("/resolve/")[2].partition("/")
             commit = hub.branches.get(revision, revision)
             file = Path(commits.get(commit, cache), name)
@@ -33,6 +41,14 @@ def serving_models(commits, cache, monkeypatch):
             self.end_headers()
             self.wfile.write(data if self.command == "GET" else b"")
 
+        def list_files(self, folder):
+            names = [str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()]
+            data = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", len(data))
+            self.end_headers()
+            self.wfile.write(data)
+
         do_GET = do_HEAD = answer
 
         def log_message(self, *_):
@@ -41,6 +57,7 @@ def serving_models(commits, cache, monkeypatch):
     with serving(Handler) as url:
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps the endpoint that it was made with.
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield hub

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+from huggingface_hub import HfApi
 
 from sft_core.errors import SftError, first_line
 from sft_core.train.model.load import PretrainedModel
@@ -51,7 +51,7 @@ def _file_names(base: PretrainedModel) -> list[str]:
     if os.path.isdir(base.path):
         return _names_in(Path(base.path))
     try:
-        return huggingface_hub.list_repo_files(base.path, revision=base.revision)
+        return HfApi().list_repo_files(base.path, revision=base.revision)
     except Exception:  # Offline, or on a mirror that lists nothing, the model loads all the same.
         cached = _names_in(Path(str(base.find_file("config.json"))).parent)
         return sorted({*cached, *TOKENIZER_FILES, *PROCESSOR_CONFIGS, "generation_config.json"})

@@ -59,19 +59,26 @@ def _write_differences(values: dict[str, Any], found: Any, wanted: Any, keeps_sp
     """`found` is what `values` load as."""
     before = found.to_dict()
     for name, value in wanted.to_dict().items():
-        if name.startswith("_") or value == before.get(name):
+        if name.startswith("_") or _meaning(name, value) == _meaning(name, before.get(name)):
             continue
         if name in wanted.sub_configs and getattr(found, name, None) is not None:
             is_flat = name == "text_config" and name not in values
             part = values if is_flat else values.setdefault(name, {})
             _write_differences(part, getattr(found, name), getattr(wanted, name), keeps_spelling)
         elif name == "rope_parameters" and name not in values and keeps_spelling:
-            _write_rope_as_transformers_4(values, before.get(name) or {}, value)
+            _write_rope_as_transformers_4(values, before.get(name) or {}, _meaning(name, value))
         else:
             aliases = [alias for alias, meant in wanted.attribute_map.items() if meant == name and alias in values]
             values |= dict.fromkeys([name, *aliases], value)
             if name == "rope_parameters":
                 values.pop("rope_scaling", None)  # It would win.
+
+
+def _meaning(name: str, value: Any) -> Any:
+    """RoPE's `type` is an older name, which transformers keeps beside `rope_type` and no longer reads."""
+    if name == "rope_parameters" and isinstance(value, dict):
+        return {key: _meaning(name, inner) for key, inner in value.items() if key != "type"}
+    return value
 
 
 def _write_rope_as_transformers_4(values: dict[str, Any], before: dict[str, Any], rope: dict[str, Any]) -> None:

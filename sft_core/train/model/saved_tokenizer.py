@@ -12,12 +12,8 @@ from transformers import AutoTokenizer
 from sft_core.stages.encode.tokens.pretrained import save_tokenizer
 from sft_core.train.model.base_files import PROCESSOR_CONFIGS, TEMPLATES, editing, read_json
 
-_CORE, _CONFIG, _ROLES, _ADDED = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+_CORE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_ROLES, _ADDED = "special_tokens_map.json", "added_tokens.json"
 _HOW_TO_LOAD = ("tokenizer_class", "trust_remote_code", "add_prefix_space", "model_input_names")
 _FLAGS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
@@ -26,14 +22,19 @@ def update_tokenizer(folder: Path, tokenizer: Any) -> None:
     """`folder` has the base's files, and its final config.json, by which AutoTokenizer may pick a class."""
     core = tokenizer.backend_tokenizer
     has_new_ids = not (folder / _CORE).exists() or _steps(Tokenizer.from_file(str(folder / _CORE))) != _steps(core)
-    has_new_template = bool(tokenizer.chat_template) and _write_template(folder, tokenizer.chat_template)
-    if has_new_ids or has_new_template:
+    if has_new_ids or tokenizer.chat_template not in (None, _own_template(folder)):
         for path in [*folder.glob("tekken.json"), *folder.glob("tokenizer.model.v*")]:
             path.unlink()  # Mistral's own library would be given these, and it has its own tokens and template.
     if has_new_ids:
         _write_tokens(folder, tokenizer)
+    if tokenizer.chat_template:
+        _write_template(folder, tokenizer.chat_template)
     _write_roles(folder, tokenizer)
-    if not _loads_as(folder, tokenizer):
+    with editing(folder / _CONFIG) as config:  # Converters use transformers 4, which knows these by other names.
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        names_class = config.get("tokenizer_class") not in (None, "TokenizersBackend")
+    if not (names_class and _loads_as(folder, tokenizer)):
         _load_whole(folder, tokenizer)
 
 
@@ -81,40 +82,30 @@ def _write_roles(folder: Path, tokenizer: Any) -> None:
                     values[role] = token
 
 
-def _write_template(folder: Path, template: str | dict[str, str]) -> bool:
-    """In every place where the base has one, since readers differ in which they prefer. True if any has changed."""
-    named = template if isinstance(template, dict) else {"default": template}
-    listed = [{"name": name, "template": text} for name, text in named.items()]
-    in_files = {folder / _template_file(name): text for name, text in named.items()}
-    before = _templates_in(folder)
-    is_in_config = "chat_template" in read_json(folder / _CONFIG)
-    if is_in_config:
-        with editing(folder / _CONFIG) as config:
-            config["chat_template"] = listed if isinstance(template, dict) else template
+def _write_template(folder: Path, template: str | dict[str, str]) -> None:
+    """As Jinja files, and in every config where the base has one, since readers differ in which they prefer."""
     shutil.rmtree(folder / TEMPLATES, ignore_errors=True)
-    if not is_in_config or (folder / _template_file("default")).exists():
-        for path, text in in_files.items():
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(text, "utf-8")
+    for name, text in template.items() if isinstance(template, dict) else [("default", template)]:
+        path = folder / (_TEMPLATE if name == "default" else f"{TEMPLATES}/{name}.jinja")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, "utf-8")
     if isinstance(template, dict):  # A processor refuses this file beside named templates.
         (folder / "chat_template.json").unlink(missing_ok=True)
-    for name in ("chat_template.json", *PROCESSOR_CONFIGS):
+    for name in (_CONFIG, "chat_template.json", *PROCESSOR_CONFIGS):
         with editing(folder / name) as values:
-            if "chat_template" in values:
+            if "chat_template" in values and name == _CONFIG and isinstance(template, dict):
+                values["chat_template"] = [{"name": key, "template": text} for key, text in template.items()]
+            elif "chat_template" in values:
                 values["chat_template"] = template
-    return _templates_in(folder) != before
 
 
-def _template_file(name: str) -> str:
-    return "chat_template.jinja" if name == "default" else f"{TEMPLATES}/{name}.jinja"
-
-
-def _templates_in(folder: Path) -> list[Any]:
-    return [read_json(folder / _CONFIG).get("chat_template"), *map(Path.read_bytes, sorted(folder.rglob("*.jinja")))]
+def _own_template(folder: Path) -> Any:
+    path = folder / _TEMPLATE
+    return path.read_text("utf-8") if path.exists() else read_json(folder / _CONFIG).get("chat_template")
 
 
 def _load_whole(folder: Path, tokenizer: Any) -> None:
-    """The class that the base names builds other steps than tokenizer.json has, so the config names the plain one."""
+    """Names the plain class, which loads tokenizer.json as it is. Others build some steps anew."""
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(folder / "config.json", scratch)
         save_tokenizer(tokenizer, Path(scratch))

@@ -8,14 +8,16 @@ import json
 import re
 from collections import Counter
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
-from sft_core.errors import SftError
+from sft_core.errors import SftError, first_line
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.out_folder import INDEX, WEIGHTS
 
@@ -31,8 +33,13 @@ class StoredWeights:
     """
 
     def __init__(self, base: PretrainedModel) -> None:
-        paths, self.has_index = _weight_files(base)
-        contents = [load_file(path) if path.suffix == ".safetensors" else load_state_dict(path) for path in paths]
+        try:
+            paths, self.has_index = _weight_files(base)
+            contents = [load_file(path) if path.suffix == ".safetensors" else load_state_dict(path) for path in paths]
+        except (SafetensorError, UnpicklingError, RuntimeError, OSError, ValueError, KeyError) as error:
+            raise SftError(
+                f'Cannot read the weights of "{base.name}": {first_line(error)}. Fetch them again.'
+            ) from None
         self.files = dict(zip(_safetensors_names(paths, self.has_index), map(list, contents), strict=True))
         """The names in each file, which is called as it would be in safetensors."""
         self.tensors: Tensors = {name: tensor for content in contents for name, tensor in content.items()}

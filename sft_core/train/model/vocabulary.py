@@ -4,14 +4,19 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from sft_core.errors import SftError
 from sft_core.stages.encode.tokens.pretrained import Pretrained, has_tokenizer
 from sft_core.store import remote
-from sft_core.store.manifest import Manifest
+from sft_core.store.manifest import Manifest, TokenizerInfo
 from sft_core.store.shards import read_block, read_footer
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
 from sft_core.train.model.load import PretrainedModel
+from sft_core.train.model.stored_weights import StoredWeights
+
+_LEAST_DISTANCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Vocabulary:
     """Those that the model may never have seen: the template's, the control tokens, and any that it lacks."""
     added_ids: list[int]
     """Those that the model's own tokenizer lacks, or names otherwise."""
+    new_ids: list[int]
+    """Those in use that the model has not learnt, by what its tokenizer and configs show."""
+    stop_ids: list[int]
+    has_new_template: bool
     embedding_rows: int
     head_rows: int
 
@@ -40,23 +49,44 @@ def compare_tokens(base: PretrainedModel, skeleton: Any, manifest: Manifest, tok
     )
     ours = {number: token for token, number in tokenizer.get_vocab().items()}
     beyond = range(base.config.get_text_config().vocab_size, len(ours))
-    added = _added_ids(base, ours, set(tokenizer.added_tokens_decoder), remedy) if has_own_tokenizer(base) else []
-    if not has_own_tokenizer(base) and not set(beyond) <= tokenizer.added_tokens_decoder.keys():
+    files = Pretrained(base.path, base.revision, base.trust_remote_code)
+    own = remote.retrying(files.tokenizer) if has_own_tokenizer(base) else None
+    added = [] if own is None else _added_ids(base, own, ours, set(tokenizer.added_tokens_decoder), remedy)
+    if own is None and not set(beyond) <= tokenizer.added_tokens_decoder.keys():
         raise SftError(f"{base.name} has {beyond.start:,} tokens, and the dataset uses {len(ours):,}. {remedy}")
     template = manifest.tokenizer.template_ids
     named = tokenizer.convert_tokens_to_ids(manifest.recipe.get("control_tokens", []))
+    learnt = _learnt_ids(own, files.stop_ids() or [], tokenizer, manifest.tokenizer)
     return Vocabulary(
         size=len(tokenizer),
         template_ids=template,
         special_ids=sorted({*template, *named, *added, *beyond}),
         added_ids=added,
+        new_ids=sorted({*template, *named}.difference(learnt).union(added)),
+        stop_ids=manifest.tokenizer.stop_ids,
+        has_new_template=tokenizer.chat_template not in (None, getattr(own, "chat_template", None)),
         embedding_rows=len(skeleton.get_input_embeddings().weight),
         head_rows=len(skeleton.get_output_embeddings().weight),
     )
 
 
-def _added_ids(base: PretrainedModel, ours: dict[int, str], our_added: set[int], remedy: str) -> list[int]:
-    other = remote.retrying(Pretrained(base.path, base.revision, base.trust_remote_code).tokenizer)
+def _learnt_ids(own: Any, own_stops: list[int], tokenizer: Any, info: TokenizerInfo) -> set[int]:
+    """A model knows the tokens that begin and end its texts, and a chat model those of its own template.
+
+    Some base models come with the template of their tuned twin, but they do not stop where it ends a turn.
+    """
+    if own is None:
+        return set(own_stops)
+    stops = {*own_stops, own.eos_token_id}
+    learnt = {*stops, own.bos_token_id}
+    if own.chat_template and stops.intersection(info.stop_ids):
+        learnt |= {n for n, token in own.added_tokens_decoder.items() if token.content in str(own.chat_template)}
+        if own.chat_template == tokenizer.chat_template:  # It may put a token together from pieces.
+            learnt.update(info.template_ids)
+    return learnt
+
+
+def _added_ids(base: PretrainedModel, other: Any, ours: dict[int, str], our_added: set[int], remedy: str) -> list[int]:
     theirs = {number: token for token, number in other.get_vocab().items()}
     their_added = other.added_tokens_decoder.keys()
     added = sorted(number for number, token in ours.items() if theirs.get(number) != token)
@@ -85,6 +115,27 @@ def size_to_grow_to(vocabulary: Vocabulary, store: Store, manifest: Manifest, ra
         if lacks_one := bool(largest_id >= vocabulary.embedding_rows or largest_label >= vocabulary.head_rows):
             break
     return size if ranks.any(lacks_one) else None
+
+
+def rows_for_lora(vocabulary: Vocabulary, base: PretrainedModel, grows: bool, read_weights: bool) -> list[int]:
+    """The tokens whose embeddings LoRA trains in full: none if it can do without, so that servers load it."""
+    is_needed = grows or vocabulary.new_ids or (read_weights and _cannot_stop(base, vocabulary.stop_ids))
+    return vocabulary.special_ids if is_needed else []
+
+
+def _cannot_stop(base: PretrainedModel, stop_ids: list[int]) -> bool:
+    """Tokens that a model never saw have output embeddings of zero, or all the same. No adapter can tell them apart.
+
+    In SmolLM2-135M, <|im_end|> lies 1.4% of its length from an unused token, and in its tuned twin 14%.
+    """
+    head = StoredWeights(base).head()
+    if head is None or max(stop_ids) >= len(head):
+        return False
+    stops = head[stop_ids].float()
+    distances = torch.cat([torch.cdist(stops, rows.float()) for rows in head.split(4096)], dim=1)
+    to_nearest_other = distances.topk(2, largest=False).values[:, 1]
+    usual_length = head[:: 1 + len(head) // 1000].float().norm(dim=1).median()
+    return bool(torch.minimum(to_nearest_other, stops.norm(dim=1)).min() < _LEAST_DISTANCE * usual_length)
 
 
 def resize_embeddings(model: Any, size: int) -> None:
