@@ -33,11 +33,11 @@ _NUMBER = re.compile(r"\d+")
 _ROLES = ("system", "user", "assistant")
 _OF_A_CALL = ("name", "id", "arguments", "key", "string", "literal")
 _PLAIN = ("U", "S U", "U A U A U", "S U A U A U")
-_RARER = ("U TA U TA U", "U U", "U A A U", "U A", "U TA", "U A S U", "U S", "S S U", "A U", "S A U", "D U")
-_RARER += ("U A R A U A R", "S U A S U")
+_RARER = ("U TA U TA U", "U U", "U A A U", "U A S U", "U S", "S S U", "A U", "S A U", "D U", "U A R A U A R")
 _CALLING = ("U C R A U C R C R", "U CC R R U", "U AC R U AC R AC R", "U TC R TA U TC R TC R", "U TAC R TAC R", "U C U")
 """Probe chats, with a word for each message, and C for a call."""
 _ARGUMENTS = ("VV77V", "7", "")
+"""The values of a probe's call, in the letters of their sentinels: each kind before each, and at either end."""
 _TOOLS = [tool(f"ZqM000{number}qZ", "Zq.") for number in (1, 2)]
 
 
@@ -66,17 +66,22 @@ class Grammar:
         self._controls = controls
         self._separators: dict[str, dict[tuple[str, str], re.Pattern[str]]] = defaultdict(dict)
         plain = [render(_Probe(shape).reading(None)) for shape in _PLAIN]
-        probes = [_Probe(shape).reading(tools) for shape, tools in product(_PLAIN + _RARER, (None, _TOOLS))]
-        probes += [_Probe(*choice).reading(_TOOLS) for choice in product(_CALLING, _ARGUMENTS, (True, False))]
+        with_tools = render(_Probe("U").reading(_TOOLS))
+        asked, calling, result = _Probe("U C R", "V").reading(None).messages
+        with_call = _with_object_sentinels(render(Reading([asked, calling, replace(result, text='Zq"')], _TOOLS)))
+        tool_choices = [None] if with_tools == plain[0] else [None, _TOOLS]
+        probes = [_Probe(shape).reading(tools) for shape, tools in product(_PLAIN + _RARER, tool_choices)]
+        if "ZqN" in with_call:
+            arguments = ["V"] if "ZqO" in with_call else _ARGUMENTS
+            probes += [_Probe(*choice).reading(_TOOLS) for choice in product(_CALLING, arguments, (True, False))]
         texts = [_with_object_sentinels(render(probe)) for probe in probes]
         for text in filter(None, texts):
             self._learn(text)
-        asked, calling, result = _Probe("U C R").reading(None).messages
-        self._quotes_results = r'Zq\"' in render(Reading([asked, calling, replace(result, text='Zq"')], _TOOLS))
+
+        self._quotes_results = r"Zq\"" in with_call
         self._turn_tokens = Controls(controls.pattern.findall("\0".join(plain))).pattern
         self._written_tokens = Controls(controls.pattern.findall("\0".join(texts))).pattern
-        with_tools = _SENTINEL.split(render(_Probe("U").reading(_TOOLS)))[:: _SENTINEL.groups + 1]
-        lines = [line for text in with_tools for line in text.splitlines() if "zq" not in line.lower()]
+        lines = [line for line in _SENTINEL.sub("\n", with_tools).splitlines() if "Zq" not in line]
         self._tools_heading = max((line for line in lines if line not in plain[0] + plain[1]), key=len, default="")
 
     def lists_tools(self, text: str) -> bool:
@@ -283,7 +288,8 @@ def _calls(slots: list[Slot]) -> list[dict[str, Any]]:
 
 def _with_links(messages: list[Said]) -> list[Said]:
     """Results are stored in the order of their calls."""
-    linked, waiting = [], []
+    linked: list[Said] = []
+    waiting: list[dict[str, Any]] = []
     for said in messages:
         waiting = list(said.calls) or waiting
         linked.append(replace(said, other=_link_to(waiting.pop(0))) if said.role == "tool" and waiting else said)

@@ -4,7 +4,7 @@ A reading of a prompt is accepted only if the dataset's template, given that cha
 """
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby, islice
@@ -27,7 +27,7 @@ from sft_core.stages.encode.templates.probe import ANSWER, Probe, Traits
 from sft_core.stages.encode.tokens.controls import Controls
 
 _MOST_READINGS = 16
-_SWITCHES = (
+_SWITCHES: tuple[dict[str, Any], ...] = (
     *({name: value} for name in ("enable_thinking", "thinking") for value in (False, True)),
     *({"reasoning_effort": effort} for effort in ("low", "medium", "high")),
 )
@@ -77,17 +77,12 @@ class ChatTemplate:
         """None if no chat is found that gives this prompt."""
         if not self._forms:
             return None
-        text, escaped = self.decode(prompt), self._escaped(prompt)
-        for choice, variables in enumerate(self._choices):
-            grammar = self._grammar(choice)
-            for messages, tools in islice(grammar.readings(escaped), _MOST_READINGS):
-                has_ids = any("id" in call for said in messages for call in said.calls)
-                for form in self._forms["tool_use" if tools else "default"]:
-                    chat = ChatPrompt(messages, tools, variables, form, not tools and grammar.lists_tools(text))
-                    linked = replace(chat, form=replace(form, linked=not has_ids))  # A server wants ids.
-                    if self._gives(linked, text) or (any(said.calls for said in messages) and self._gives(chat, text)):
-                        return linked
-        return None
+        text, tried = self.decode(prompt), []
+        for chat in self._candidates(self._escaped(prompt)):
+            if self._is_served_as(chat, text):
+                return _with_ids(chat)
+            tried.append(chat)
+        return next((_with_ids(chat) for chat in tried if self._is_written_as(chat, text)), None)
 
     def served_text(self, chat: ChatPrompt, today: datetime.date | None = None) -> str:
         """The prompt as a server with this template writes it, on the dataset's date or on another."""
@@ -186,12 +181,22 @@ class ChatTemplate:
         pairs = list(zip(history[::2], history[1::2], strict=True))
         return self.decode(self._layout.encode_oneturn(self._tokenizer, query, "", pairs, system)[0])
 
-    def _gives(self, chat: ChatPrompt, text: str) -> bool:
-        """A trained prompt is the served one, or else the chat as it is written before an answer. Its last white space
-        is missing where the answer's first token took that in."""
+    def _candidates(self, escaped: str) -> Iterator[ChatPrompt]:
+        """No chat may end with an answer, since llama.cpp would go on with that one."""
+        for choice, variables in enumerate(self._choices):
+            grammar = self._grammar(choice)
+            for messages, tools in islice(grammar.readings(escaped), _MOST_READINGS):
+                if messages and messages[-1].role != "assistant":
+                    for form in self._forms["tool_use" if tools else "default"]:
+                        chat = ChatPrompt(messages, tools, variables, form, not tools and grammar.lists_tools(escaped))
+                        yield from [chat] if _with_ids(chat) is chat else [_with_ids(chat), chat]
+
+    def _is_served_as(self, chat: ChatPrompt, text: str) -> bool:
         served = self.served_text(chat)
-        if served == text or (_is_alike(served, text) and _ends_as(self._trained_text(chat), text)):
-            return True
+        return served == text or (_is_alike(served, text) and _ends_as(self._trained_text(chat), text))
+
+    def _is_written_as(self, chat: ChatPrompt, text: str) -> bool:
+        """Where a template's chats do not go on as its served prompts end, the row has the chat's text."""
         answered = self._render(replace(chat, messages=[*chat.messages, Said("assistant", ANSWER)]), False)
         before = answered.rpartition(ANSWER)[0]
         return _is_alike(before, text) and _ends_as(self.decode(self.encode(before)), text)
@@ -210,12 +215,19 @@ class ChatTemplate:
         return set(map(self._core.token_to_id, self._controls.tokens))
 
 
+def _with_ids(chat: ChatPrompt) -> ChatPrompt:
+    """A server wants calls and results linked by ids, which most templates do not write."""
+    has_ids = all("id" in call for said in chat.messages for call in said.calls)
+    return chat if has_ids else replace(chat, form=replace(chat.form, linked=True))
+
+
 def _is_alike(written: str, text: str) -> bool:
     """But for white space. This spares tokenizing a reading that is plainly wrong."""
     return "".join(written.split()) == "".join(text.split())
 
 
 def _ends_as(written: str, text: str) -> bool:
+    """A trained prompt lacks its last white space where the answer's first token took that in."""
     return written.startswith(text) and not written.removeprefix(text).strip()
 
 

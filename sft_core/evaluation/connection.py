@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from sft_core import progress
 from sft_core.errors import SftError, TransientError, first_line
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -16,6 +17,7 @@ RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
 """Two minutes, in which a server may load its model."""
 TIMEOUT = httpx.Timeout(1800, connect=10)
 """A long answer from a CPU takes many minutes, and nothing comes before it is whole."""
+_PAUSE_TO_MENTION = 4
 _BUSY = (429, 502, 503, 504)
 _CONTEXT_WORDS = ("context size", "context length", "context window", "max_model_len")
 
@@ -33,11 +35,14 @@ class Connection:
         address = _checked(url)
         self.root = str(address).rstrip("/").removesuffix("/v1")
         self._key = _key_for(address)
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if address.scheme == "https":
+            tls.load_default_certs()  # With SSL_CERT_FILE, which httpx would leave out along with the proxies.
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=TIMEOUT,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),  # So nothing is left to close.
-            verify=ssl.create_default_context(),  # It reads SSL_CERT_FILE, which httpx leaves out with the proxies.
+            verify=tls,
             trust_env=False,
             follow_redirects=False,
         )
@@ -47,7 +52,9 @@ class Connection:
         for pause in RETRY_SECONDS:
             try:
                 return self._once(self.root + path, reply, body)
-            except TransientError:
+            except TransientError as error:
+                if pause == _PAUSE_TO_MENTION:
+                    progress.report(progress.Event("serve", message=f"Waiting for the server. {error}"))
                 time.sleep(pause)
         return self._once(self.root + path, reply, body)
 
@@ -83,9 +90,10 @@ class Connection:
             target = self._quoted(response.headers.get("location", "").partition("?")[0])
             return SftError(f"{url} redirects to {target}, and no redirect is followed. Give the final address.")
         if status in (401, 403):
-            return SftError(f"{said} {'Check the key in' if self._key else 'Put its key in'} {KEY_VARIABLE}.")
+            message = f"{said} {'Check the key in' if self._key else 'Put its key in'} {KEY_VARIABLE}."
+            return SftError(message) if status == 401 else RefusedError(message, status)  # A gateway may bar one route.
         if status in _BUSY:
-            return TransientError(f"{said} Try again when the server is ready.")
+            return TransientError(f"{said} It may be loading its model, or be overloaded.")
         if any(words in detail.lower() for words in _CONTEXT_WORDS):
             return SftError(f"{said} Give it a larger context: --ctx-size in llama.cpp, or --max-model-len in vLLM.")
         remedy = "Check the address and --served-model." if status == 404 else "Check the server's log."

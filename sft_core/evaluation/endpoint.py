@@ -57,6 +57,7 @@ class Reply(BaseModel):
     reasoning: str | None = Field(None, validation_alias=AliasPath(*_MESSAGE, "reasoning"))
     calls: list[_ToolCall] | None = Field(None, validation_alias=AliasPath(*_MESSAGE, "tool_calls"))
     prompt_tokens: int | None = Field(None, validation_alias=AliasPath("usage", "prompt_tokens"))
+    completion_tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
 
     @property
     def stopped(self) -> bool:
@@ -67,10 +68,14 @@ class Reply(BaseModel):
         return self.reasoning_content or self.reasoning or ""
 
 
+_UNREADABLE = Reply.model_validate({"choices": [{"finish_reason": "length"}]})
+"""llama.cpp answers with an error where it cannot parse what the model wrote, such as half a character."""
+
+
 class Endpoint:
     def __init__(self, url: str, served_model: str | None = None) -> None:
         self._connection, self._served_model = Connection(url), served_model
-        self._extensions = _EXTENSIONS
+        self._takes_extensions = True
 
     @property
     def name(self) -> str:
@@ -106,6 +111,9 @@ class Endpoint:
                 progress.report(progress.Event("generate", 1))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if unreadable := sum(reply.result() is _UNREADABLE for reply in replies):
+            message = f"The server could not parse {unreadable:,} of its model's answers. They count as cut off."
+            progress.report(progress.Event("generate", message=message))
         return [
             _answer_of(reply.result(), template.decode(question.prompt), chat, template, reader)
             for question, chat, reply in zip(questions, chats, replies, strict=True)
@@ -129,15 +137,23 @@ class Endpoint:
 
     def _generate(self, path: str, body: dict[str, Any], more_extensions: dict[str, Any]) -> Reply:
         """A server that refuses the fields which it does not know is asked without them from then on."""
-        if extensions := self._extensions:
+        if self._takes_extensions:
             try:
-                return self.post(path, body | _GREEDY | extensions | more_extensions, Reply)
+                return self._reply(path, body | _GREEDY | _EXTENSIONS | more_extensions)
             except RefusedError as error:
                 if error.status not in (400, 422):
                     raise
-        reply = self.post(path, body | _GREEDY, Reply)
-        self._extensions = {}
+        reply = self._reply(path, body | _GREEDY)
+        self._takes_extensions = False
         return reply
+
+    def _reply(self, path: str, body: dict[str, Any]) -> Reply:
+        try:
+            return self.post(path, body, Reply)
+        except RefusedError as error:
+            if error.status == 500 and "Failed to parse input" in str(error):
+                return _UNREADABLE
+            raise
 
     @cached_property
     def _model(self) -> _Model | None:
@@ -168,4 +184,8 @@ def _answer_of(
         return read
     calls = tuple(call.parsed() for call in reply.calls or ()) or read.calls
     answer = replace(read, reasoning=reply.thought.strip() or read.reasoning, calls=calls)
-    return replace(answer, text=template.answer_text(chat, answer))
+    texts = [template.answer_text(chat, answer)]
+    if (written := reply.completion_tokens) and not (calls or answer.reasoning):
+        # Only its length shows whether the model wrote the markup of a plain answer, such as an empty <think> block.
+        texts = sorted([*texts, read.text], key=lambda text: abs(len(template.encode(text)) - written))
+    return replace(answer, text=texts[0])

@@ -19,7 +19,7 @@ _PROMPTS_A_BLOCK = 16
 
 def sample_prompts(store: Store, manifest: Manifest, most: int) -> list[Question]:
     """Each is another prompt. Its `row` has the `split`, the `source` and the `origin`."""
-    parts = defaultdict(list)
+    parts: dict[tuple[str, str], list[tuple[Shard, int]]] = defaultdict(list)
     for shard in manifest.shards:
         parts[shard.source, shard.split] += [(shard, index) for index in range(len(shard.blocks))]
     blocks = 1 + most // (_PROMPTS_A_BLOCK * len(parts))

@@ -47,8 +47,8 @@ _REMEDIES = {
     "folder again, and check tokenizer.ggml.pre.",
     EITHER: "Counts cannot tell which. Serve the tuned folder's own chat_template.jinja and tokenizer.",
     REFUSED: "Its template may have no place for these messages. Serve the tuned folder's chat_template.jinja.",
-    LAYOUT: "The server is faithful, but this template's text, tokenized whole, does not give the trained ids. Send "
-    "ids to /v1/completions, or prepare with a template whose parts end at control tokens, such as chatml.",
+    LAYOUT: "The server is faithful, but the template's served prompt, tokenized whole, is not what the rows have. "
+    "Send ids to /v1/completions, or prepare with the model's own template or chatml, and mend what that warns of.",
 }
 _BY_DESIGN = {
     "typed_control_tokens": "spell out a control token. It was trained as text, and the server takes it for the token",
@@ -174,13 +174,8 @@ def _nothing_to_check(url: str, lost: list[str]) -> SftError:
 def _way_to_compare(endpoint: Endpoint) -> tuple[ServedTokenizer | None, list[str]]:
     """Ids count only if they are as many as the chat route uses."""
     served, used = find_tokenizer(endpoint), endpoint.chat(GREETING, 1).prompt_tokens
-    if served and used in (None, len(served.of_chat(GREETING))):
+    if served and (not used or used == len(served.of_chat(GREETING))):
         return served, []
-    if not used:
-        raise SftError(
-            f"Nothing could be checked: {endpoint.name} gives neither ids nor usage.prompt_tokens. "
-            "Give the address of the server itself, and not of a proxy."
-        )
     reason = "The server's /tokenize does not agree with its chat route" if served else "The server gives no ids"
     return None, [f"{reason}, so only the counts of tokens were compared. Equal counts do not prove equal ids."]
 
@@ -205,7 +200,7 @@ class _Comparer:
     added_ids: set[int]
 
     def outcomes(self, prompts: list[tuple[Question, ChatPrompt]]) -> list[_Outcome]:
-        outcomes = []
+        outcomes: list[_Outcome] = []
         progress.report(progress.Event("check", total=len(prompts)))
         for question, chat in prompts:
             outcomes += filter(None, [self._outcome(question, chat)])
@@ -218,7 +213,7 @@ class _Comparer:
     def _outcome(self, question: Question, chat: ChatPrompt) -> _Outcome | None:
         trained, request = question.prompt, chat.request()
         try:
-            served = self.served.of_chat(request) if self.served else self.endpoint.chat(request, 1).prompt_tokens or 0
+            served = self.served.of_chat(request) if self.served else self._count(request)
         except RefusedError as error:
             return _Outcome(question, REFUSED, trained, error)
         if served in (trained, len(trained)):
@@ -231,6 +226,14 @@ class _Comparer:
             return _Outcome(question, EITHER, ways[0].ids, served)
         nearest = max(ways, key=lambda way: _shared(way.ids, served))
         return _Outcome(question, self._fault(nearest, served), nearest.ids, served)
+
+    def _count(self, request: dict[str, Any]) -> int:
+        if count := self.endpoint.chat(request, 1).prompt_tokens:
+            return count
+        raise SftError(
+            f"Nothing can be compared: {self.endpoint.name} gives neither ids nor usage.prompt_tokens. "
+            "Give the address of the server itself, and not of a proxy."
+        )
 
     def _faithful(self, chat: ChatPrompt) -> Iterator[_Faithful]:
         """First on the dataset's date. A server may be in any time zone, and llama.cpp also sets `date_string`."""
@@ -295,4 +298,4 @@ def _with_causes_of_counts(outcomes: list[_Outcome], checked: int) -> list[_Outc
 
 def _shared(first: list[int], second: list[int]) -> int:
     """The number of ids with which both start."""
-    return len(commonprefix([first, second]))  # type: ignore[type-var]
+    return len(commonprefix([first, second]))
