@@ -29,7 +29,7 @@ _KINDS = {
 }
 """By the letter in a sentinel. Arguments are one object, or else keys whose values are strings or other literals."""
 _SENTINEL = re.compile(r"Zq([A-Z])\d{4}qZ|(7)391\d{4}")
-_NUMBER = re.compile(r"\d+")
+_RUN_OF_DIGITS = re.compile(r"\d+")
 _ROLES = ("system", "user", "assistant")
 _OF_A_CALL = ("name", "id", "arguments", "key", "string", "literal")
 _PLAIN = ("U", "S U", "U A U A U", "S U A U A U")
@@ -133,7 +133,7 @@ class Grammar:
             return
         fixed = separator.rstrip() if following == "end" else separator
         texts, tokens = self._controls.pattern.split(fixed), self._controls.pattern.findall(fixed)
-        texts = [r"\d{1,9}".join(map(re.escape, _NUMBER.split(text))) for text in texts]
+        texts = [r"\d{1,9}".join(map(re.escape, _RUN_OF_DIGITS.split(text))) for text in texts]
         source = "".join(text + re.escape(token) for text, token in zip(texts, [*tokens, ""], strict=True))
         ending = rf"\s{{0,{len(separator) - len(fixed)}}}\Z" if following == "end" else ""
         self._separators[kind][separator, following] = re.compile(source + ending)
