@@ -26,8 +26,10 @@ def check_serving(
     from sft_core.cli.bars import showing_progress
     from sft_core.evaluation import serving
     from sft_core.evaluation.endpoint import Endpoint
+    from sft_core.pipeline.workers import skip_slow_imports
     from sft_core.report.terminal import make_console
 
+    skip_slow_imports()
     with showing_progress(make_console(stderr=True), "read"):
         result = serving.check_serving(url, version, Endpoint(endpoint, served_model), prompts)
     if json:
