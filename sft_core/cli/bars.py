@@ -11,7 +11,7 @@ from sft_core import progress
 from sft_core.report.terminal import say
 
 _LOG_SECONDS = 10
-_UNITS = {"loss": "rows", "generate": "answers"}
+_UNITS = {"loss": "rows", "generate": "answers", "check": "prompts"}
 
 
 @contextlib.contextmanager

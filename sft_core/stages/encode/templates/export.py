@@ -1,4 +1,7 @@
-"""Writes a piece-by-piece template as Jinja, so that the tuned model is served with the text it was trained on."""
+"""Writes a piece-by-piece template as Jinja, so that the tuned model is served with the text it was trained on.
+
+It keeps to the part of Jinja that llama.cpp has, which lacks `//`.
+"""
 
 import json
 import re
@@ -16,7 +19,7 @@ _JINJA = """\
   {%- elif message.role == "assistant" -%}
     {{- message.content ~ EOS -}}
   {%- else -%}
-    {%- set idx = loop.index0 // 2 -%}
+    {%- set idx = (loop.index0 / 2) | int -%}
     {%- set query = QUERY -%}
     {{- (FIRST) if loop.first else (LATER) -}}
     {{- PROMPT -}}
@@ -42,7 +45,7 @@ def to_jinja(template: Template, specials: Specials) -> str:
     values = {
         "SYSTEM": quote(template.system),
         "PREFIX": expression(template.prefix),
-        "TURNS": "chat" if template.use_history else "chat[(chat | length - 1) // 2 * 2:]",
+        "TURNS": "chat" if template.use_history else "chat[(((chat | length - 1) / 2) | int) * 2:]",
         "EOS": quote(specials.eos),
         "QUERY": '(prefix if loop.first else "") ~ message.content' if template.prefix_in_query else "message.content",
         "FIRST": bos if template.prefix_in_query else f'{bos} ~ (prefix ~ {sep} if prefix else "")',
