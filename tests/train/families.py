@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers as tf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from sft_core.train.trainer import Trainer
 from tests.support import BYTES
@@ -94,6 +94,22 @@ def save_model(make, folder, max_shard_size="1GB"):
         shutil.copy(path, folder)
     if hasattr(model.config, "vision_config"):
         (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": False}))
+    return str(folder)
+
+
+def weights(folder):
+    return {name: tensor for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def rewrite(folder, change):
+    save_file(change(weights(folder)), Path(folder, "model.safetensors"), {"format": "pt"})
+
+
+def gemma3_as_published(folder):
+    """Its tower has a level in its names that transformers 5 drops."""
+    save_family("gemma3", folder)
+    old, new = "vision_tower.", "vision_tower.vision_model."
+    rewrite(folder, lambda all: {name.replace(new, old).replace(old, new): tensor for name, tensor in all.items()})
     return str(folder)
 
 

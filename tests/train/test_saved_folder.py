@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as tf
 from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from sft_core import SftError
 from sft_core.train.model.build import make_trainable
@@ -18,7 +18,17 @@ from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.spec import ModelSpec
 from tests import llama_cpp
 from tests.support import BYTES, SMOL, chat, chats
-from tests.train.families import SIZES, layout_of, load_as_saved, loss_of, save_family, save_model
+from tests.train.families import (
+    SIZES,
+    gemma3_as_published,
+    layout_of,
+    load_as_saved,
+    loss_of,
+    rewrite,
+    save_family,
+    save_model,
+    weights,
+)
 from tests.train.hub import serving_models
 
 METHODS = pytest.mark.parametrize("method", [{}, {"lora_rank": 2}], ids=["full", "lora"])
@@ -32,14 +42,6 @@ def read(folder, name="config.json"):
 def edit(folder, name="config.json", without=(), **values):
     known = read(folder, name) if Path(folder, name).exists() else {}
     Path(folder, name).write_text(json.dumps({key: known[key] for key in known if key not in without} | values))
-
-
-def weights(folder):
-    return {name: tensor for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()}
-
-
-def rewrite(folder, change):
-    save_file(change(weights(folder)), Path(folder, "model.safetensors"), {"format": "pt"})
 
 
 def names_in(folder):
@@ -97,12 +99,6 @@ def gpt2_as_published(folder):
     save_model(lambda: tf.GPT2LMHeadModel(config), folder)
     rewrite(folder, lambda all: {name.removeprefix("transformer."): tensor for name, tensor in all.items()})
     rewrite(folder, lambda all: all | {"h.0.attn.bias": torch.ones(1, 1, 4, 4).tril()})
-
-
-def gemma3_as_published(folder):
-    save_family("gemma3", folder)
-    old, new = "vision_tower.", "vision_tower.vision_model."
-    rewrite(folder, lambda all: {name.replace(new, old).replace(old, new): tensor for name, tensor in all.items()})
 
 
 def tied_and_stored_twice(folder):

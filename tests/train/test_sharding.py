@@ -9,7 +9,7 @@ import torch
 from sft_core import Training
 from sft_core.train.launch import train
 from tests.support import BYTES, chats, curve
-from tests.train.families import layout_of, load_as_saved
+from tests.train.families import gemma3_as_published, layout_of, load_as_saved, save_family
 from tests.train.on_ranks import PROCESSES, run_on_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -27,8 +27,11 @@ def test_every_family_trains_on_two_ranks_as_on_one_and_loads_back(small, build,
     cases += [("qwen3_moe", "lora", "none", {"url": one_row}), ("llama", "full", "fsdp", {"url": one_row})]
     urls = [more.pop("url", small.url) for *_, more in cases]
     sizes = {"max_steps": 2, "batch_size": 4, "global_batch_size": 8, "learning_rate": 1e-3}
+    bases = {name: family(name) for name, *_ in cases}
+    bases["gemma3"] = gemma3_as_published(tmp_path / "gemma3")
+    bases["qwen3_moe"] = save_family("qwen3_moe", tmp_path / "qwen3_moe", max_shard_size=30_000)
     runs = [
-        settings(str(number), model=family(name), sharding=sharding, **sizes | METHODS[method] | more)
+        settings(str(number), model=bases[name], sharding=sharding, **sizes | METHODS[method] | more)
         for number, (name, method, sharding, more) in enumerate(cases)
     ]
     run_on_ranks(urls, runs, tmp_path)
