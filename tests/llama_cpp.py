@@ -32,17 +32,6 @@ def python_with_transformers_4(*arguments):
     return done.stdout
 
 
-def convert_model(folder, gguf, *flags):
-    python_with_transformers_4(CONVERTERS / "convert_hf_to_gguf.py", folder, "--outfile", gguf, *flags)
-    return Path(gguf)
-
-
-def convert_adapter(folder, base_folder, gguf, *flags):
-    script = CONVERTERS / "convert_lora_to_gguf.py"
-    python_with_transformers_4(script, folder, "--base", base_folder, "--outfile", gguf, *flags)
-    return Path(gguf)
-
-
 @contextlib.contextmanager
 def llama_server(gguf, *flags):
     """Gives the endpoint, which ends in /v1. The log goes beside the model."""

@@ -6,7 +6,6 @@ from tests.support import load_tokenizer
 
 CAUSES = ("a doubled BOS", "another template", "another tokenizer")
 """As `sft check-serving --json` names them, in `causes`."""
-NEVER_STOPS = ("--ignore-eos",)
 
 
 def flags_for(cause, folder):

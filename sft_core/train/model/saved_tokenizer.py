@@ -20,8 +20,8 @@ _FLAGS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 def update_tokenizer(folder: Path, tokenizer: Any) -> None:
     """`folder` has the base's files, and its final config.json, by which AutoTokenizer may pick a class."""
-    core = tokenizer.backend_tokenizer
-    has_new_ids = not (folder / _CORE).exists() or _steps(Tokenizer.from_file(str(folder / _CORE))) != _steps(core)
+    steps = _steps(tokenizer.backend_tokenizer)
+    has_new_ids = not (folder / _CORE).exists() or _steps(Tokenizer.from_file(str(folder / _CORE))) != steps
     if has_new_ids or tokenizer.chat_template not in (None, _own_template(folder)):
         for path in [*folder.glob("tekken.json"), *folder.glob("tokenizer.model.v*")]:
             path.unlink()  # Mistral's own library would be given these, and it has its own tokens and template.
@@ -34,8 +34,8 @@ def update_tokenizer(folder: Path, tokenizer: Any) -> None:
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         names_class = config.get("tokenizer_class") not in (None, "TokenizersBackend")
-    if not (names_class and _loads_as(folder, tokenizer)):
-        _load_whole(folder, tokenizer)
+    if not (names_class and _loads_as(folder, tokenizer, steps)):
+        _load_whole(folder, tokenizer, steps)
 
 
 def _steps(core: Tokenizer) -> dict[str, Any]:
@@ -45,13 +45,13 @@ def _steps(core: Tokenizer) -> dict[str, Any]:
     return steps | {"probe": core.encode("a").ids}  # Equal post-processors have many spellings.
 
 
-def _loads_as(folder: Path, tokenizer: Any) -> bool:
+def _loads_as(folder: Path, tokenizer: Any, steps: dict[str, Any]) -> bool:
     try:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-        steps = _steps(loaded.backend_tokenizer)
+        loaded_steps = _steps(loaded.backend_tokenizer)
     except Exception:  # The base's config may name a class that is in its own code, or that needs another library.
         return False
-    return steps == _steps(tokenizer.backend_tokenizer) and _roles(loaded) == _roles(tokenizer)
+    return loaded_steps == steps and _roles(loaded) == _roles(tokenizer)
 
 
 def _roles(tokenizer: Any) -> dict[str, str | None]:
@@ -104,7 +104,7 @@ def _own_template(folder: Path) -> Any:
     return path.read_text("utf-8") if path.exists() else read_json(folder / _CONFIG).get("chat_template")
 
 
-def _load_whole(folder: Path, tokenizer: Any) -> None:
+def _load_whole(folder: Path, tokenizer: Any, steps: dict[str, Any]) -> None:
     """Names the plain class, which loads tokenizer.json as it is. Others build some steps anew."""
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(folder / "config.json", scratch)
@@ -112,7 +112,7 @@ def _load_whole(folder: Path, tokenizer: Any) -> None:
         plain = read_json(Path(scratch, _CONFIG))
     with editing(folder / _CONFIG) as config:
         config |= {name: plain[name] for name in _HOW_TO_LOAD if name in plain}
-    if _loads_as(folder, tokenizer):
+    if _loads_as(folder, tokenizer, steps):
         return
     for name in (_ROLES, _ADDED):  # The base's other settings change the ids too, so none of them stays.
         (folder / name).unlink(missing_ok=True)
