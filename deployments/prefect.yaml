@@ -22,7 +22,7 @@ deployments:
     work_pool: { name: gpu }
     parameters:
       dataset: *dataset
-      folder_per_version: true
+      folder_per_version: true # With it, each model is judged, and current.json in out names the one to serve.
       training:
         model: *model
         out: s3://my-bucket/models/chat

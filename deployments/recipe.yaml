@@ -1,4 +1,4 @@
-# A nightly mix of three sources, with a LoRA run on each new version:
+# A nightly mix of three sources, with a LoRA run on each new version, which is promoted if it is no worse:
 #   sft deploy --recipe deployments/recipe.yaml --cron "0 2 * * *"
 sources:
   - path: s3://my-bucket/raw/chat/*.jsonl
@@ -20,3 +20,4 @@ train:
   batch_size: 2
   global_batch_size: 16
   lora_rank: 16
+  promote_on: loss # Serve the model that current.json names, in this out.

@@ -90,8 +90,9 @@ def _anchored(recipe: Recipe) -> dict[str, Any]:
     sources = [*values["sources"], *values.get("decontaminate", ())]
     for source in sources:
         anchor(source, ("path", "trg_path"))
-    for settings in (values, *sources):
-        file, _, function = settings.get("transform", "").rpartition(":")
+    functions = [(settings, "transform") for settings in (values, *sources)]
+    for settings, key in (*functions, (values.get("train", {}), "promote_on")):
+        file, _, function = settings.get(key, "").rpartition(":")
         if file.endswith(".py"):
-            settings["transform"] = f"{absolute(file)}:{function}"
+            settings[key] = f"{absolute(file)}:{function}"
     return values

@@ -14,6 +14,7 @@ from sft_core.data.results import TrainResult
 from sft_core.pipeline.publish import Summary
 from sft_core.report.changes import describe_diff
 from sft_core.report.terminal import describe_overlaps
+from sft_core.store.current import Current, Decision
 from sft_core.store.diff import Diff
 from sft_core.tasks.reporting import in_background
 
@@ -100,6 +101,18 @@ def show_metrics(rows: list[dict[str, float]]) -> None:
 def show_training(result: TrainResult) -> None:
     lines = [f"- {name}: {_literal(str(value))}" for name, value in result.model_dump().items()]
     artifacts.create_markdown_artifact("\n".join(["# Training", *lines]), key="training-summary")
+
+
+@in_background
+def show_decision(key: str, version: str, decision: Decision | None, current: Current, warnings: list[str]) -> None:
+    outcome = "Not judged" if decision is None else "Promoted" if decision.promoted else "Not promoted"
+    lines = [decision.reason] if decision else []
+    if decision and decision.drift:
+        lines.append(f"The unclear differences of the promotions in a row add up to {decision.drift:+.3g}.")
+    is_said = decision and decision.reason == current.reason
+    lines.append(f"The current model is {current.model}." + ("" if is_said else f" {current.reason}"))
+    lines += [f"Warning: {warning}" for warning in warnings]
+    artifacts.create_markdown_artifact("\n\n".join([f"# {outcome}: {version}", *map(_literal, lines)]), key=key)
 
 
 def _literal(text: str) -> str:

@@ -25,6 +25,7 @@ SHORT, LONG, CPU_SECONDS = 4000, 500_000, 3
 ONLY_SHORT_TEXT = {
     "cli": "options, help and our own server's log",
     "config": "settings",
+    "promotion": "the names of stored files",
     "stages.ingest.files.inputs": "paths",
     "store": "the names of stored files, and a server's errors",
     "train": "the names of weights and checkpoints",

@@ -40,6 +40,7 @@ for command in (
     operating.rollback,
     operating.verify,
     operating.gc,
+    operating.models,
     training.train,
     training.evaluate,
     serving.check_serving,

@@ -15,8 +15,14 @@ from sft_core.store.storage import Store
 def held_rows(store: Store, latest: Latest) -> dict[str, HeldRows]:
     """By version. `latest.json` keeps them, since `sft gc` removes those versions first."""
     found = {version: latest.held_rows[version] for version in latest.rolled_back if version in latest.held_rows}
-    for version in latest.rolled_back:
-        if version not in found and (manifest := read_if_whole(store, manifest_path(version), Manifest)):
+    return found | rows_of_versions(store, (version for version in latest.rolled_back if version not in found))
+
+
+def rows_of_versions(store: Store, versions: Iterable[str]) -> dict[str, HeldRows]:
+    """Of those that are still stored."""
+    found = {}
+    for version in versions:
+        if manifest := read_if_whole(store, manifest_path(version), Manifest):
             with contextlib.suppress(DamagedError):  # Then only its name is held.
                 found[version] = rows_of_version(store, manifest)
     return found

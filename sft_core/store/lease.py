@@ -60,7 +60,7 @@ def lease(store: Store, holder: Holder, version: str | None = None) -> Iterator[
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()
     try:
-        if holder in ("build", "read"):
+        if holder != "gc":
             wait_for_gc(store)
         yield held
     finally:
@@ -87,11 +87,11 @@ def reading(store: Store, version: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sole_lease(store: Store, holder: Holder, on_wait: Callable[[], object]) -> Iterator[None]:
+def sole_lease(store: Store, holder: Holder, version: str, on_wait: Callable[[], object]) -> Iterator[None]:
     """Wait until nobody else has one of this kind. Two that see each other both step back."""
     for number in itertools.count():
         if not live_leases(store, holder):
-            with lease(store, holder):
+            with lease(store, holder, version):
                 if len(live_leases(store, holder)) == 1:
                     yield
                     return
@@ -114,6 +114,11 @@ def live_leases(store: Store, holder: Holder) -> dict[str, str | None]:
         and time.time() - entry.modified < EXPIRY_SECONDS
         and (owner := _owner_if_it_may_live(store, name))
     }
+
+
+def versions_in_use(store: Store) -> set[str]:
+    """Those that are being read, or in a deployment's `out` trained."""
+    return set(filter(None, (live_leases(store, "train") | live_leases(store, "read")).values()))
 
 
 def _owner_if_it_may_live(store: Store, name: str) -> dict[str, Any] | None:

@@ -78,13 +78,13 @@ class Store:
             remote.attempt(self.url(to), lambda s3, path: s3.cp_file(self.url(name), path))
         self.remove([name])
 
-    def names(self, folder: str = "") -> Sequence[str]:
-        """The files in a folder itself. `list` would walk all below it, and this may be a home folder."""
+    def names(self, folder: str = "", of_folders: bool = False) -> Sequence[str]:
+        """The files, or folders, in a folder itself. `list` would walk all below it, and this may be a home folder."""
         try:
             found = remote.attempt(self.url(folder), lambda filesystem, path: filesystem.ls(path, detail=True))
         except FileNotFoundError:
             return []
-        paths = (info["name"] for info in found if info["type"] != "directory" and not info["name"].endswith("/"))
+        paths = (i["name"] for i in found if (i["type"] == "directory") == of_folders and not i["name"].endswith("/"))
         return sorted(PurePath(folder, PurePath(path).name).as_posix() for path in paths)
 
     def list(self, folder: str) -> dict[str, Entry]:
@@ -108,6 +108,12 @@ class Store:
             if remote.is_local(self.root) and name.count("/") > 1:
                 with contextlib.suppress(OSError):  # As on S3, a nested folder goes with its last file.
                     os.rmdir(os.path.dirname(self.url(name)))
+
+    def remove_if_empty(self, folder: str) -> None:
+        """With the empty folders in it. S3 has none."""
+        for path, _, _ in os.walk(self.url(folder), topdown=False) if remote.is_local(self.root) else ():
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
 
     def _replace(self, name: str, fill: Callable[[Path], object]) -> None:
         def replace(_: Any, path: str) -> None:

@@ -50,25 +50,39 @@ class Garbage:
     kept: list[str] = field(default_factory=list)
     files: dict[str, int] = field(default_factory=dict)
     """The size of each file that is, or would be, removed."""
+    folders: list[str] = field(default_factory=list)
+    """Those that go too, unless they hold other files."""
     build_running: bool = False
 
 
 def collect_garbage(store: Store, keep: int, dry_run: bool = False) -> Garbage:
     """Remove what is needed neither by the newest `keep` versions, nor by those that are tagged or being read."""
     read_manifest(store)
-    if dry_run:
-        return _find_garbage(store, keep)
+    find = partial(_find_garbage, store, keep)
+
+    def begin() -> Garbage:
+        while True:
+            seen, garbage = read_latest(store), find()
+            if not garbage.files or (seen and begin_collection(store, seen)):
+                return garbage
+
+    return find() if dry_run else remove_garbage(store, find, begin)
+
+
+def remove_garbage(store: Store, find: Callable[[], Garbage], begin: Callable[[], Garbage] | None = None) -> Garbage:
+    """Remove the files that `find` gives, in order and under a lease. `begin` does as `find`, and may write."""
     made_room: dict[str, int] = {}
     while True:
         try:
             with lease(store, "gc") as held:
-                seen, garbage = read_latest(store), _find_garbage(store, keep)
-                if not garbage.files or (seen and begin_collection(store, seen)):
-                    store.remove(_while_held(garbage.files, held))
-                    garbage.files |= made_room
-                    return garbage
-        except DiskFullError:  # There is no room for a lease, so no build can start or end before one file is gone.
-            first = dict(islice(_find_garbage(store, keep).files.items(), 1))
+                garbage = (begin or find)()
+                store.remove(_while_held(garbage.files, held))
+                for folder in _while_held(garbage.folders, held):
+                    store.remove_if_empty(folder)
+                garbage.files |= made_room
+                return garbage
+        except DiskFullError:  # There is no room for a lease, so no run can start or end before one file is gone.
+            first = dict(islice(find().files.items(), 1))
             if not first:
                 raise DiskFullError(f"The disk at {store.root} is full, and nothing can go. Lower --keep.") from None
             store.remove(first)
@@ -78,7 +92,7 @@ def collect_garbage(store: Store, keep: int, dry_run: bool = False) -> Garbage:
 def _while_held(names: Iterable[str], held: Lease) -> Iterator[str]:
     for name in names:
         if held.has_lapsed:
-            raise SftError("`sft gc` was paused, and a build may have begun meanwhile. Run it again for the rest.")
+            raise SftError("`sft gc` was paused, and a run may have begun meanwhile. Run it again for the rest.")
         yield name
 
 

@@ -13,14 +13,16 @@ from itertools import pairwise
 import pytest
 import yaml
 
-from sft_core import Recipe, SftError, open_dataset
+from sft_core import Recipe, SftError, Training, open_dataset
 from sft_core.cli import temporary_server
 from sft_core.pipeline.stage_list import STAGES
 from sft_core.stages.base import KeepWords
 from sft_core.stages.frames import FrameStage
+from sft_core.store.manifest import list_tags
+from sft_core.store.sealed import unseal
 from sft_core.store.storage import Store
 from tests.servers import BIN, SECRET, free_port, running, wait_for
-from tests.support import ROOT, SFT, chat, chats, sft, shared, stored_rows, tokenizer_path, write_jsonl
+from tests.support import BYTES, ROOT, SFT, chat, chats, sft, shared, stored_rows, tokenizer_path, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -272,6 +274,12 @@ def assert_a_cancelled_run_saves(api, deployment_id, training, out):
     assert_saved_where_it_stopped(out, logged())
 
 
+TOOLS = """
+def fix(record): return record | {"tag": "fixed"}
+def short(generated, reference, row): return -len(generated)
+"""
+
+
 @pytest.mark.parametrize(("way", "nproc"), [("deploy", 2), ("serve", 1)])
 def test_a_schedule_publishes_a_version_whose_event_trains_once_and_a_cancelled_run_saves(
     api, bucket, model, tmp_path, way, nproc
@@ -280,10 +288,10 @@ def test_a_schedule_publishes_a_version_whose_event_trains_once_and_a_cancelled_
     (tmp_path / "flows").mkdir()
     (tmp_path / "flows" / "__init__.py").write_text("raise SystemExit('the wrong flows')")
     recipe = {"sources": ["raw.jsonl"], "out": f"{bucket}/data", "tokenizer": model, "workers": 1}
-    (tmp_path / "tools.py").write_text("def fix(record): return record | {'tag': 'fixed'}")
+    (tmp_path / "tools.py").write_text(TOOLS)
     recipe |= {"transform": "tools.py:fix", "keep": ["tag"]}
     recipe["template"] = {"prompt": ["Q{{idx}}: {{query}}\n"]}
-    recipe["train"] = {"model": model, "out": f"{bucket}/models", "max_steps": 2}
+    recipe["train"] = {"model": model, "out": f"{bucket}/models", "max_steps": 2, "promote_on": "tools.py:short"}
     (tmp_path / f"{way}.yaml").write_text(yaml.safe_dump(recipe))
     arguments = [way, "--recipe", f"{way}.yaml", "--cron", "* * * * * */10"]
     env = api.env | {
@@ -323,8 +331,99 @@ def test_a_schedule_publishes_a_version_whose_event_trains_once_and_a_cancelled_
     assert [run["state_type"] for run in api.runs("sft-train", way)] == ["COMPLETED", "CANCELLED"]
     assert training["parameters"]["version"] == version
     assert json.loads(Store(bucket).read(f"models/{version}/training.json"))["steps"] == 2
+    assert json.loads(Store(bucket).read("models/current.json"))["model"] == model, "it has too few rows to judge by"
+    assert training["parameters"]["training"]["promote_on"] == f"{tmp_path}/tools.py:short"
+    assert f"Not promoted: {version}" in api.artifacts(training)["promotion"]
     bad = {"recipe": deployment["parameters"]["recipe"] | {"max_length": "long"}}
     assert "max_length" in api.post(f"/deployments/{deployment['id']}/create_flow_run", parameters=bad).json()["detail"]
+
+
+KILLED_AS_CURRENT_MOVES = """
+import os, pathlib, signal, sys
+from sft_core import Training
+from sft_core.flows import train_flow
+
+def replace(temporary, path, replace=pathlib.Path.replace):
+    if str(path).endswith("current.json"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(temporary, path)
+
+pathlib.Path.replace = replace
+train_flow(sys.argv[1], Training.model_validate_json(sys.argv[2]), folder_per_version=True)
+"""
+
+
+@pytest.fixture
+def flows_in_this_process(api):
+    """Their logs and events are sent at the end, or the process would wait at its exit for a server that has gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: api.env["PREFECT_API_URL"]}):
+        yield
+        for worker in (APILogWorker, EventsWorker):
+            worker.instance().drain()
+
+
+@pytest.mark.usefixtures("flows_in_this_process")
+def test_three_nights_promote_a_good_model_refuse_a_spoiled_one_and_outlast_a_kill(api, build, tmp_path, monkeypatch):
+    from sft_core.flows import train_flow
+    from sft_core.tasks import events
+
+    data, out = str(tmp_path / "data"), tmp_path / "models"
+    training = Training(model=BYTES, out=out, max_steps=20, learning_rate=0.05, batch_size=8)
+
+    def publish(count, answer):
+        records = [chat(f"Is {n} a number?", answer) for n in range(count)]
+        return build(records, BYTES, False, out=data, template="plain", val_fraction=0.3).version
+
+    def run(**settings):
+        result = train_flow(data, training.model_copy(update=settings), folder_per_version=True)
+        return result, api.artifacts(api.runs("sft-train")[-1])["promotion"]
+
+    def current():
+        return unseal((out / "current.json").read_bytes())
+
+    good = publish(120, "Yes, it is.")
+    with pytest.raises(SftError, match="Cannot read the metric"):
+        run(promote_on=f"{tmp_path}/missing.py:score")
+    assert not (out / good).exists()
+    assert re.match(f"# Promoted: {good}\\s+It is better than the base", run()[1])
+    assert current()["model"] == str(out / good)
+
+    spoiled = publish(125, "QQQ-ZZZ-QQQ-Z")
+    with monkeypatch.context() as patch:  # As if it were killed before its event.
+        patch.setattr(events, "SECONDS_TO_SEND", 0)
+        result, artifact = run()
+    assert result.val_loss < result.val_loss_before, "its own validation rows find nothing wrong"
+    assert re.match(f"# Not promoted: {spoiled}\\s+It is worse than the model of {good}", artifact)
+    assert current()["model"] == str(out / good)
+
+    better, training = publish(130, "Yes, it is."), training.model_copy(update={"max_steps": 60})
+    before = current()
+    command = [sys.executable, "-c", KILLED_AS_CURRENT_MOVES, data, training.model_dump_json()]
+    with running(command, tmp_path / "log", api.env) as process:
+        assert process.wait(600) == -signal.SIGKILL, (tmp_path / "log").read_text()
+    assert current() == before
+    monkeypatch.setattr("sft_core.train.launch.train", None)
+    assert run()[1].startswith(f"# Promoted: {better}")
+    assert (current()["model"], list(list_tags(Store(data)).values())) == (str(out / better), [better])
+
+    monkeypatch.setattr("sft_core.evaluation.evaluator.evaluate", None)
+    assert run()[1].startswith(f"# Promoted: {better}")
+    with pytest.raises(SftError, match="would replace what is being served"):
+        run(max_steps=70)
+
+    def announced():
+        search = {"resource": {"labels": {"prefect.resource.name": str(out)}}, "order": "ASC"}
+        found = [(event["event"], event["payload"]["version"]) for event in api.find("events", filter=search)["events"]]
+        return len(found) >= 3 and found
+
+    expected = [("sft.model.promoted", good), ("sft.model.refused", spoiled), ("sft.model.promoted", better)]
+    assert wait_for(announced, "the events") == expected
+    sft("gc", out, "--keep", 1)
+    assert [path.name for path in out.iterdir() if path.name in (good, spoiled, better)] == [better]
 
 
 def test_the_example_deployments_register_and_the_example_recipes_are_valid(api):
