@@ -7,7 +7,7 @@ from typing import Annotated
 import orjson
 from typer import Argument, Option
 
-from sft_core.cli.options import Json, Url, Version, _url
+from sft_core.cli.options import Json, Out, Url, UrlOrOut, Version
 from sft_core.errors import SftError
 from sft_core.store import versions
 from sft_core.store.current import CURRENT, read_current
@@ -16,9 +16,6 @@ from sft_core.store.manifest import LATEST, read_manifest
 from sft_core.store.storage import Store
 
 Named = Annotated[str, Argument(help="A version, 4 or more of its first digits, a tag, or latest.")]
-UrlOrOut = Annotated[
-    str, Argument(metavar="URL", help="A dataset, or the `out` of a deployment's training.", callback=_url)
-]
 
 
 def diff(url: Url, old: Named, new: Named, json: Json = False) -> None:
@@ -114,10 +111,7 @@ def gc(
     print(f"{'Would remove' if dry_run else 'Removed'} {size}. {kept}.")
 
 
-def models(
-    url: Annotated[str, Argument(metavar="OUT", help="The `out` of a deployment's training.", callback=_url)],
-    json: Json = False,
-) -> None:
+def models(url: Out, json: Json = False) -> None:
     """List a deployment's models from new to old, with what was decided of each."""
     from sft_core.promotion.models import list_models, status
     from sft_core.report import terminal

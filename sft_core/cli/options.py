@@ -17,6 +17,10 @@ def _url(value: str) -> str:
 
 
 Url = Annotated[str, Argument(metavar="URL", help="The dataset: a local folder or s3://bucket/prefix.", callback=_url)]
+UrlOrOut = Annotated[
+    str, Argument(metavar="URL", help="A dataset, or the `out` of a deployment's training.", callback=_url)
+]
+Out = Annotated[str, Argument(metavar="OUT", help="The `out` of a deployment's training.", callback=_url)]
 Version = Annotated[str | None, Option(help="A version, 4 or more of its first digits, or a tag. Default: the latest.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Direct = Annotated[bool, Option("--direct", help="Run without Prefect.")]

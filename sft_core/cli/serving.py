@@ -11,7 +11,7 @@ from sft_core.cli.options import Json, Url, Version
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from sft_core.evaluation.serving import Difference, ServingCheck, Token
+    from sft_core.evaluation.serving.check import Difference, ServingCheck, Token
 
 
 def check_serving(
@@ -24,14 +24,14 @@ def check_serving(
 ) -> None:
     """Check that a server gives the model the ids that it was trained on, and that the model stops."""
     from sft_core.cli.bars import showing_progress
-    from sft_core.evaluation import serving
-    from sft_core.evaluation.endpoint import Endpoint
+    from sft_core.evaluation.serving import check
+    from sft_core.evaluation.serving.endpoint import Endpoint
     from sft_core.pipeline.workers import skip_slow_imports
     from sft_core.report.terminal import make_console
 
     skip_slow_imports()
     with showing_progress(make_console(stderr=True), "read"):
-        result = serving.check_serving(url, version, Endpoint(endpoint, served_model), prompts)
+        result = check.check_serving(url, version, Endpoint(endpoint, served_model), prompts)
     if json:
         print(result.model_dump_json(indent=2))
     else:

@@ -13,11 +13,11 @@ from sft_core.config.evaluation import EvaluationSettings
 from sft_core.config.settings import validate
 from sft_core.data.results import Evaluation
 from sft_core.errors import SftError, require_extra
-from sft_core.evaluation.endpoint import Endpoint
 from sft_core.evaluation.exam import Contestant, Exam
 from sft_core.evaluation.metrics import check_metrics
 from sft_core.evaluation.rows import read_validation
 from sft_core.evaluation.scoring import Sheet, compare_sheets, evaluation_of
+from sft_core.evaluation.serving.endpoint import Endpoint
 from sft_core.loader.dataset import Dataset
 from sft_core.report.evaluation import claim_evaluation_report, write_evaluation_report
 from sft_core.store.lease import reading
@@ -46,7 +46,8 @@ def evaluate(
     `out` is a folder for eval.json, and `report` an HTML file. `force` overwrites them even if they are not ours.
     """
     checked = validate(EvaluationSettings, settings | {"model": model}, "Bad settings")
-    require_extra("train", "mpmath", *(("torch", "accelerate") if model or checked.against else ()))
+    if checked.model or checked.against:
+        require_extra("train", "torch", "accelerate", "peft")
     check_metrics(checked.metric)
     store = Store(dataset)
     manifest = read_manifest(store, version)

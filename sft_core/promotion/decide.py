@@ -156,7 +156,7 @@ class _Contest:
         return self._decision(True, reason, comparison).model_copy(update={"drift": self._drift(comparison)})
 
     def _compare(self, version: str) -> Comparison:
-        from sft_core.evaluation.evaluator import evaluate  # Workers that only build have no `train` extra.
+        from sft_core.evaluation.evaluator import evaluate  # Here, so that a build's flow starts without it.
 
         settings, name = self.training, result_name(self.training.promote_on)
         if self.current.version and not self.incumbent:

@@ -6,13 +6,14 @@ from functools import partial
 
 import orjson
 
-from sft_core.data.hashing import KEY_PATTERN, sha256
+from sft_core.data.hashing import KEY_PATTERN
 from sft_core.promotion.models import Model, last_unjudged, list_models, publication_times, status, version_folders
 from sft_core.store.current import DECISION, Current, read_current
 from sft_core.store.lease import live_leases, versions_in_use
+from sft_core.store.sealed import is_signed_markdown
 from sft_core.store.storage import TEMPORARY_PATTERN, Entry, Store
 from sft_core.store.upkeep import Garbage, remove_garbage
-from sft_core.train.out_folder import CHECKPOINT_FOLDER, INDEX, METRICS
+from sft_core.train.out_folder import CARD, CHECKPOINT_FOLDER, INDEX, METRICS
 from sft_core.train.record import RECORD
 
 _OURS = re.compile(
@@ -30,7 +31,6 @@ _OURS = re.compile(
 )
 _CHECKPOINT = re.compile(rf"{CHECKPOINT_FOLDER}checkpoint\.json")
 _LEASE = re.compile(rf"leases/(train|read|gc)-{KEY_PATTERN}\.json")
-_CARD = "README.md"
 _REMOVAL_ORDER = (RECORD, "config.json", "adapter/adapter_config.json", "*", INDEX, METRICS, DECISION)
 _PREFERENCE = ("current", "earlier", "not judged")
 
@@ -84,15 +84,9 @@ def _own_files(out: Store, version: str) -> dict[str, Entry]:
     if INDEX in files:
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # Its files are named as the base's.
             ours.update(orjson.loads(out.read_if_present(f"{version}/{INDEX}") or b"")["weight_map"].values())
-    if _CARD in files and _is_signed(out.read_if_present(f"{version}/{_CARD}") or b""):
-        ours.add(_CARD)
+    if CARD in files and is_signed_markdown(out.read_if_present(f"{version}/{CARD}") or b""):
+        ours.add(CARD)
     return {name: entry for name, entry in files.items() if name in ours}
-
-
-def _is_signed(card: bytes) -> bool:
-    """A model card of ours ends with a hash of its text, which an edit makes wrong."""
-    text, _, signature = card.rpartition(b"<!-- sft-core: ")
-    return signature == f"{sha256(text)[:16]} -->\n".encode()
 
 
 def _resumable(folders: dict[str, dict[str, Entry]], models: dict[str, Model]) -> list[str]:

@@ -1,10 +1,12 @@
-"""JSON objects that carry a checksum of their own content."""
+"""JSON objects and Markdown texts that carry a checksum of their own content."""
 
 from typing import Any
 
 import orjson
 
-from sft_core.data.hashing import checksum
+from sft_core.data.hashing import checksum, sha256
+
+_SIGNATURE = b"<!-- sft-core: "
 
 
 def seal(values: dict[str, Any]) -> bytes:
@@ -20,3 +22,12 @@ def unseal(data: bytes, required: bool = True) -> dict[str, Any]:
     if (required or stated is not None) and stated != checksum(orjson.dumps(values)):
         raise ValueError("its checksum is wrong")
     return values
+
+
+def sign_markdown(text: bytes) -> bytes:
+    return text + _SIGNATURE + sha256(text)[:16].encode() + b" -->\n"
+
+
+def is_signed_markdown(data: bytes) -> bool:
+    """False once it has been edited."""
+    return data == sign_markdown(data.rpartition(_SIGNATURE)[0])

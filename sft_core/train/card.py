@@ -3,7 +3,6 @@
 Its last line is a hash of the rest. So a README.md that the user wrote or edited is told from ours, and left alone.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -14,11 +13,10 @@ from sft_core.config.training import Training
 from sft_core.data.results import TrainResult
 from sft_core.escapes import escaped
 from sft_core.store.manifest import Manifest
+from sft_core.store.sealed import is_signed_markdown, sign_markdown
 from sft_core.store.storage import Store
 from sft_core.train.metrics import Metrics
-
-CARD = "README.md"
-_SIGNATURE = b"<!-- sft-core: "
+from sft_core.train.out_folder import CARD
 
 
 def write_card(
@@ -27,7 +25,7 @@ def write_card(
     """`commit` is that of a base on the Hub. `notes` are for those who will serve the model."""
     out = Store(settings.out)
     old = out.read_if_present(CARD)
-    if old is not None and old != _signed(old.rpartition(_SIGNATURE)[0]):
+    if old is not None and not is_signed_markdown(old):
         return
     counts = manifest.splits["train"]
     origin = [
@@ -48,11 +46,7 @@ def write_card(
         "## Settings",
         _table(("Setting", "Value"), [(name, _code(json.dumps(value))) for name, value in shown.items()]),
     ]
-    out.write(CARD, _signed("".join(f"{section}\n\n" for section in sections).encode()))
-
-
-def _signed(text: bytes) -> bytes:
-    return text + _SIGNATURE + hashlib.sha256(text).hexdigest()[:16].encode() + b" -->\n"
+    out.write(CARD, sign_markdown("".join(f"{section}\n\n" for section in sections).encode()))
 
 
 def _front_matter(hub_name: str | None, is_lora: bool) -> str:

@@ -17,7 +17,7 @@ from sft_core.train.record import RECORD
 
 CHECKPOINT_FOLDER = r"checkpoints/step-(\d{8,})/"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-METRICS, PICTURE = "metrics.jsonl", "loss.png"
+METRICS, PICTURE, CARD = "metrics.jsonl", "loss.png", "README.md"
 _STAGING = "checkpoints/new-model"
 _OWN_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _UNFINISHED_CHECKPOINT = re.compile(rf"{CHECKPOINT_FOLDER}(\d+-\d+\.bin|state\.pt|{TEMPORARY_PATTERN})")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sft_core.evaluation.chats import ChatTemplate
+from sft_core.evaluation.serving.chats import ChatTemplate
 from sft_core.stages.encode.templates.builtin import template_names
 from tests.evaluation.mock_servers import MockServer
 from tests.evaluation.small_chats import questions_in, small_tokenizer

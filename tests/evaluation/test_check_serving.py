@@ -8,7 +8,7 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from sft_core import open_dataset
-from sft_core.evaluation import prompt_sample
+from sft_core.evaluation.serving import prompt_sample
 from sft_core.store.storage import Store
 from tests.evaluation.mock_servers import LlamaCpp, MockServer, Vllm, error
 from tests.evaluation.small_chats import small_tokenizer

@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from sft_core import SftError, progress
-from sft_core.evaluation import connection
 from sft_core.evaluation.answers import Call
-from sft_core.evaluation.endpoint import Endpoint
 from sft_core.evaluation.questions import Question
+from sft_core.evaluation.serving import connection
+from sft_core.evaluation.serving.endpoint import Endpoint
 from tests.evaluation.mock_servers import MockServer, Vllm, error
 from tests.evaluation.small_chats import questions_in, small_tokenizer
 from tests.stages.encode.templates.audit_chats import TOOLS, ask, exchange, think

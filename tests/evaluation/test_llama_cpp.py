@@ -25,7 +25,20 @@ CONVERT, SERVE, CHECK, QUANTIZE, SERVE_Q8, EVAL, CONVERT_BASE, CONVERT_ADAPTER, 
     BLOCKS
 ).splitlines()
 ADDRESS = "http://127.0.0.1:8080/v1"
-ROOMS = "hall kitchen attic garage cellar porch study pantry garden office shed nursery".split()
+ROOMS = [
+    "hall",
+    "kitchen",
+    "attic",
+    "garage",
+    "cellar",
+    "porch",
+    "study",
+    "pantry",
+    "garden",
+    "office",
+    "shed",
+    "nursery",
+]
 
 
 def run(command):

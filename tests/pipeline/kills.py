@@ -177,7 +177,7 @@ def pause_builds(killer, bucket, folder, count):
 
 def kill_training(killer, bucket, folder, count):
     """Yields the step from which each run resumed."""
-    from sft_core.train.checkpoint.formats import find_latest
+    from sft_core.train.out_folder import checkpoint_steps
     from tests.train.families import save_family
 
     _build(f"{bucket}/data", write_jsonl(folder / "chats.jsonl", chats(40)))
@@ -189,11 +189,11 @@ def kill_training(killer, bucket, folder, count):
     while count:
         settings = next(outs)
         if killer.run(_train, f"{bucket}/data", settings, kill_at=killer.draw.randint(1, requests)):
-            checkpoint = find_latest(Store(settings.out))
+            steps = checkpoint_steps(Store(settings.out))
             killer.run(_train, f"{bucket}/data", settings)
             assert Store(settings.out).read("model.safetensors") == Store(unbroken.out).read("model.safetensors")
             count -= 1
-            yield checkpoint.step if checkpoint else 0
+            yield max(steps, default=0)
 
 
 def main(folder):

@@ -12,9 +12,9 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field
 from sft_core import progress
 from sft_core.errors import SftError
 from sft_core.evaluation.answers import Answer, AnswerReader, Call
-from sft_core.evaluation.chats import ChatPrompt, ChatTemplate
-from sft_core.evaluation.connection import Connection, Parsed, RefusedError
 from sft_core.evaluation.questions import Question
+from sft_core.evaluation.serving.chats import ChatPrompt, ChatTemplate
+from sft_core.evaluation.serving.connection import Connection, Parsed, RefusedError
 
 _GREEDY = {"temperature": 0, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _EXTENSIONS = {

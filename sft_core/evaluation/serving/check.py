@@ -18,13 +18,13 @@ from pydantic import BaseModel
 from sft_core import progress
 from sft_core.data.secrets import masked
 from sft_core.errors import SftError
-from sft_core.evaluation.chats import ChatPrompt, ChatTemplate
-from sft_core.evaluation.connection import RefusedError
-from sft_core.evaluation.endpoint import Endpoint
-from sft_core.evaluation.prompt_sample import sample_prompts
 from sft_core.evaluation.questions import Question
-from sft_core.evaluation.served_ids import GREETING, ServedTokenizer, find_tokenizer
-from sft_core.evaluation.stop_check import Stopping, check_stopping
+from sft_core.evaluation.serving.chats import ChatPrompt, ChatTemplate
+from sft_core.evaluation.serving.connection import RefusedError
+from sft_core.evaluation.serving.endpoint import Endpoint
+from sft_core.evaluation.serving.prompt_sample import sample_prompts
+from sft_core.evaluation.serving.served_ids import GREETING, ServedTokenizer, find_tokenizer
+from sft_core.evaluation.serving.stop_check import Stopping, check_stopping
 from sft_core.loader.dataset import Dataset, in_use
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from sft_core.evaluation.connection import RefusedError
-from sft_core.evaluation.endpoint import Endpoint
+from sft_core.evaluation.serving.connection import RefusedError
+from sft_core.evaluation.serving.endpoint import Endpoint
 
 GREETING = {"messages": [{"role": "user", "content": "Hello"}]}
 

@@ -17,7 +17,7 @@ from sft_core.config.template import Specials, Template
 from sft_core.data.records import Tools
 from sft_core.errors import RecordError, SftError
 from sft_core.evaluation.answers import Answer
-from sft_core.evaluation.chat_grammar import Grammar, Reading
+from sft_core.evaluation.serving.chat_grammar import Grammar, Reading
 from sft_core.stages.encode.templates.builtin import get_template, template_names
 from sft_core.stages.encode.templates.endings import Stops
 from sft_core.stages.encode.templates.forms import THOUGHT_KEYS, Form, Said

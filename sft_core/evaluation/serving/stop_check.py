@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from sft_core.evaluation.chats import ChatPrompt, ChatTemplate
-from sft_core.evaluation.connection import RefusedError
-from sft_core.evaluation.endpoint import Endpoint, Reply
 from sft_core.evaluation.questions import Question
-from sft_core.evaluation.served_ids import GREETING
+from sft_core.evaluation.serving.chats import ChatPrompt, ChatTemplate
+from sft_core.evaluation.serving.connection import RefusedError
+from sft_core.evaluation.serving.endpoint import Endpoint, Reply
+from sft_core.evaluation.serving.served_ids import GREETING
 
 _ANSWERS, _ENDINGS = 3, 12
 _ROOM_TO_END, _ROOM_TO_RAMBLE = 16, 1024
