@@ -61,6 +61,12 @@ def ready(small, settings):
 
 
 @pytest.fixture
+def with_token_rows(monkeypatch):
+    """LoRA also trains the embeddings of the template's tokens, as for a base that has not learnt them."""
+    monkeypatch.setattr("sft_core.train.job.rows_for_lora", lambda tokens, *_, **__: tokens.special_ids)
+
+
+@pytest.fixture
 def compiler():
     """A CPU takes half a minute to build a model's kernels. So they are only traced, but with SFT_TEST_INDUCTOR."""
     builds_kernels = torch.cuda.is_available() or os.environ.get("SFT_TEST_INDUCTOR")

@@ -43,11 +43,9 @@ def test_the_loss_and_gradients_are_the_models_own(name, compiled, family, small
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_token_rows")
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "phi", "qwen3_moe"])
-def test_in_bf16_under_lora_every_path_is_on_and_the_gradients_are_those_of_peft(
-    name, family, small, ready, monkeypatch
-):
-    monkeypatch.setattr("sft_core.train.job.rows_for_lora", lambda tokens, *_, **__: tokens.special_ids)
+def test_in_bf16_under_lora_every_path_is_on_and_the_gradients_are_those_of_peft(name, family, small, ready):
     run = ready(model=family(name), batch_size=8, precision="bf16", lora_rank=4, config_overrides={"pad_token_id": 256})
     assert (run.model.notes, run.model.module.paths.varlen_attention) == ([], True)
     for parameter in run.trainer.trained.values():
@@ -64,6 +62,7 @@ def test_in_bf16_under_lora_every_path_is_on_and_the_gradients_are_those_of_peft
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_token_rows")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_lora_trains_and_the_merged_model_is_the_base_with_its_adapter(name, family, small, tune):
     with messages_of() as messages:

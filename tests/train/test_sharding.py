@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +31,10 @@ def test_every_family_trains_on_two_ranks_as_on_one_and_loads_back(small, build,
     bases = {name: family(name) for name, *_ in cases}
     bases["gemma3"] = gemma3_as_published(tmp_path / "gemma3")
     bases["qwen3_moe"] = save_family("qwen3_moe", tmp_path / "qwen3_moe", max_shard_size=30_000)
+    for name in ("qwen3", "granite"):  # Nothing says that they know the stop token, so LoRA trains its row too.
+        bases[name] = save_family(name, tmp_path / name)
+        for path in Path(bases[name]).glob("tokenizer*"):
+            path.unlink()
     runs = [
         settings(str(number), model=bases[name], sharding=sharding, **sizes | METHODS[method] | more)
         for number, (name, method, sharding, more) in enumerate(cases)
@@ -44,6 +49,9 @@ def test_every_family_trains_on_two_ranks_as_on_one_and_loads_back(small, build,
         assert len({type(model) for model in models}) == 1
         torch.testing.assert_close(*(model(input_ids=ids).logits for model in models[:2]), atol=5e-3, rtol=0)
         assert layout_of(run.out) == layout_of(alone.out) == layout_of(run.model), case
+        if run.lora_rank:
+            has_rows = any("trainable_tokens" in name for name in layout_of(f"{run.out}/adapter"))
+            assert has_rows == (case[0] in ("qwen3", "granite"))
 
 
 def test_a_checkpoint_resumes_on_any_ranks_and_each_holds_its_share(small, settings, tmp_path):

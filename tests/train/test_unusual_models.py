@@ -127,6 +127,7 @@ def test_a_validation_loss_that_rises_fails_the_run_and_keeps_its_checkpoints(tu
     assert tune(**wild, max_loss_increase=10**6).resumed_from == 4
 
 
+@pytest.mark.usefixtures("with_token_rows")
 @pytest.mark.parametrize("adds_token", [False, True])
 def test_a_head_of_its_own_stays_so_where_the_config_says_tied(tune, small, build, family, tmp_path, adds_token):
     base = shutil.copytree(family("llama"), tmp_path / "base")
