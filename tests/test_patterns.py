@@ -32,7 +32,7 @@ ONLY_SHORT_TEXT = {
 }
 BUILT_AT_RUN_TIME = {
     ("config.template", "control"): "a choice of fixed strings",
-    ("evaluation.chat_grammar", "source"): "a fixed string, with bounded runs of digits and white space",
+    ("evaluation.serving.chat_grammar", "source"): "a fixed string, with bounded runs of digits and white space",
     ("stages.encode.targets", "re.escape"): "a choice of fixed strings",
     ("stages.encode.tokens.controls", "re.escape"): "a choice of fixed strings",
     ("stages.encode.templates.export", "values"): "a choice of fixed strings, in our own template",
