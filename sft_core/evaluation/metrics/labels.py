@@ -20,6 +20,7 @@ _JOINED_AFTER = re.compile(rf"[-./'’]?{_LETTER}|[+#]")
 _NEGATION = re.compile(r"(?:\bnot|n['’]t|\bnever|\bneither|\bnor)(?: an?| very| really)? [\"'*`]{0,2}\Z|[不非]是?\Z")
 _ARTICLE = re.compile(r"\ba(?= \w)|(?:^|(?<=[.!?] ))A(?= (?!is |or |and )[a-z])")
 """It is not the choice A."""
+_BRACKETED = re.compile(r"\A\((\w++)\)\Z")
 _IDENTIFIER = re.compile(r"[^\W_]++(?:_[^\W_]++)++")
 
 
@@ -71,9 +72,9 @@ def _could_be_label(text: str) -> bool:
 
 
 def _key(label: str) -> str:
-    """What stays of a label, whatever its case and quotes, and with spaces for underscores."""
+    """What stays of a label, whatever its case, quotes and brackets, and with spaces for underscores."""
     plain = " ".join(label.casefold().replace("_", " ").split())
-    return plain.lstrip("\"'*`").rstrip("\"'*`.!?。") or label
+    return _BRACKETED.sub(r"\1", plain.lstrip("\"'*`").rstrip("\"'*`.!?。")) or label
 
 
 def _named_label(answer: str, keys: frozenset[str]) -> str | None:

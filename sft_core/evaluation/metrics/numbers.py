@@ -15,14 +15,18 @@ _NUMERAL = re.compile(
 )
 _MARKER = re.compile(
     r"####(?= ?[-$]{0,2}\.?\d)(?! ?\d{1,2}[.)] \S)"  # GSM8K's, and not a numbered heading.
-    r"|\\boxed\{|\banswer(?: is\b|\*{0,2}:)|<answer>|答案[是为為:：]",
+    # Before prose or a list, a colon opens the working.
+    r"|(?:\banswer\*{0,2}:|答案[:：])(?!\**+ *+\n\s*+1[.)] \S)(?=[^\w]{0,20}+\d)"
+    r"|\\boxed\{|\banswer is\b(?! not\b)|<answer>|答案[是为為]",
     re.IGNORECASE,
 )
+_END_OF_CLAUSE = re.compile(r"\n|\. |[,;] (?!or )|，| (?:because|since) ")
 _ALTERNATIVE = re.compile(r",? or [-$]{0,2}\d")
 _BRACE = re.compile(r"[{}]")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[\d.,]{1,40})\}|(\d))(?:\{([\d.,]{1,40})\}|(\d))")
-_LATEX_NOISE = re.compile(r"\\[!,;]|\\(?=[$%])|\^\{?\\circ\}?")
-_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]{0,40})\}")
+_NOISE = re.compile(r"\\[!,;]|\\(?=[$%])|\^\{?\\circ\}?|(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))")
+"""LaTeX's spaces, escapes and degrees, and the narrow or unbroken space between thousands."""
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]{0,40})\}(?:\^[23]|\^\{[23]\})?")
 _DECORATION = "$€£¥₹%°*`.。:： \n"
 
 
@@ -53,15 +57,15 @@ def final_number(answer: str) -> Fraction | None:
     rest = text[marker.end() :] if marker else ""
     if marker and marker[0].endswith("{"):
         return _alone(_boxed(rest).rpartition("=")[2])
-    sentence = rest.lstrip(_DECORATION.replace(".", "")).partition("\n")[0].partition(". ")[0].rpartition("=")[2]
-    if marked := _NUMERAL.search(sentence):
-        return None if _ALTERNATIVE.match(sentence, marked.end()) else _value(marked)
+    clause = _END_OF_CLAUSE.split(rest.lstrip(_DECORATION.replace(".", "") + ","), maxsplit=1)[0].rpartition("=")[2]
+    if marked := _NUMERAL.search(clause):
+        return None if _ALTERNATIVE.match(clause, marked.end()) else _value(marked)
     found = list(_NUMERAL.finditer(text))
     return _value(found[-1]) if found else None
 
 
 def _without_latex(text: str) -> str:
-    text = _LATEX_NOISE.sub("", text.replace("−", "-").replace("{,}", ","))
+    text = _NOISE.sub("", text.replace("−", "-").replace("{,}", ","))
     text = _LATEX_FRACTION.sub(_plain_fraction, text)
     return _LATEX_TEXT.sub(r" \1", text)
 
@@ -93,7 +97,8 @@ def _alone(text: str) -> Fraction | None:
     if not (number := _NUMERAL.match(text)):
         return None
     unit = text[number.end() :].rstrip(_DECORATION)
-    is_unit = unit[:1] in ("", " ") and len(unit.split()) <= 2 and all(word.isalpha() for word in unit.split())
+    words = [word.replace("/", "") for word in unit.split()]
+    is_unit = unit[:1] in ("", " ") and len(words) <= 2 and all(map(str.isalpha, words))
     return _value(number) if is_unit else None
 
 
