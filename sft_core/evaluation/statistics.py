@@ -20,6 +20,7 @@ from sft_core.data.results import Comparison
 from sft_core.evaluation.metric import Floats, Metric, Tally
 
 _LEVEL, _POWER = 0.95, 0.8
+_NO_VARIANCE = 1e-20
 _ROUNDING = 1e-6
 """Scores that differ by less than this fraction differ by the order of a sum."""
 
@@ -42,7 +43,7 @@ def interval(metric: Metric, tallies: Sequence[Tallied]) -> tuple[float, float] 
         return None
     variance, t = _variance(without_each), _student(len(without_each) - 1)
     lowest, highest = (0, 1) if _is_rate(tallies) else metric.limits
-    if variance < 1e-20 and math.isfinite(span := highest - lowest):  # All groups agree, and the next may not.
+    if variance < _NO_VARIANCE and math.isfinite(span := highest - lowest):  # All groups agree, and the next may not.
         low, high = _wilson((whole - lowest) / span, len(without_each), t)
         return lowest + span * low, lowest + span * high
     if _is_rate(tallies):  # So many independent answers would vary as much.
@@ -58,16 +59,18 @@ def compare(metric: Metric, ours: Sequence[Tallied], theirs: Sequence[Tallied]) 
     if groups == 1:
         return result(low=None, high=None, detectable=None, verdict="unclear")
 
-    variance = max(_variance(our_rest - their_rest), (_ROUNDING * their_score) ** 2)
+    spread, are_rates = _variance(our_rest - their_rest), _is_rate(ours) and _is_rate(theirs)
+    variance = max(spread, (_ROUNDING * their_score) ** 2)
+    span = 1 if are_rates else metric.limits[1] - metric.limits[0]
     t = _student(groups - 1)
     errors_to_detect = t + NormalDist().inv_cdf(_POWER)
     least_detectable = 0.0
-    if _is_rate(ours) and _is_rate(theirs):
+    if are_rates or (spread < _NO_VARIANCE and math.isfinite(span)):
         # Two models may agree on nearly all answers by chance. Agresti and Min (2005) add half a disagreement each way.
-        variance += 1 / len(ours) ** 2
-        least_detectable = min(errors_to_detect**2 / len(ours), 1)  # A difference brings disagreements of its own.
-    low, high = difference - t * math.sqrt(variance), difference + t * math.sqrt(variance)
-    detectable = max(errors_to_detect * math.sqrt(variance), least_detectable)
+        variance += (span / len(ours)) ** 2
+        least_detectable = span * errors_to_detect**2 / len(ours)  # A difference brings disagreements of its own.
+    low, high = max(difference - t * math.sqrt(variance), -span), min(difference + t * math.sqrt(variance), span)
+    detectable = min(max(errors_to_detect * math.sqrt(variance), least_detectable), span)
     if low <= 0 <= high:
         return result(low=low, high=high, detectable=detectable, verdict="unclear")
     is_better = (difference > 0) == metric.higher_is_better

@@ -89,6 +89,16 @@ def test_a_few_answers_that_differ_give_no_verdict_and_none_that_differ_prove_li
     assert compare(RATE, base, base).detectable > 0.05
 
 
+def test_a_bounded_score_that_differs_alike_in_every_group_proves_no_more_than_a_rate():
+    percent = Metric("percent", lambda _: None, limits=(0, 100))
+    for rows, theirs in ((20, 1), (2, 0)):
+        rate = compare(RATE, tallied(range(rows), [1] * rows), tallied(range(rows), [theirs] * rows))
+        found = compare(percent, tallied(range(rows), [100] * rows), tallied(range(rows), [100 * theirs] * rows))
+        assert found.verdict == rate.verdict == "unclear"
+        assert (found.low, found.detectable) == pytest.approx((100 * rate.low, 100 * rate.detectable))
+    assert (rate.low, rate.high, rate.detectable) == (-1, 1, 1)
+
+
 def test_one_group_has_a_score_and_no_interval():
     ours, theirs = tallied("aa", [1, 1]), tallied("aa", [0, 0])
     assert (score(RATE, ours), interval(RATE, ours)) == (1, None)
