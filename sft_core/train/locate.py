@@ -21,11 +21,12 @@ from sft_core import progress
 from sft_core.data.hashing import checksum, key_of
 from sft_core.errors import SftError, TransientError, first_line
 from sft_core.store import remote
+from sft_core.store.current import read_current
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
 from sft_core.train import merge
-from sft_core.train.checkpoint.formats import find_in, folder_of
-from sft_core.train.checkpoint.state import CHECKPOINT_FILE
+from sft_core.train.checkpoint.formats import Found, find_in, find_latest, folder_of
+from sft_core.train.checkpoint.state import CHECKPOINT_FILE, Checkpoint
 from sft_core.train.model.base_files import TEMPLATES
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.local_copy import LocalCopy
@@ -52,37 +53,32 @@ class _Locator:
     bases_followed: int = 0
 
     def locate(self, named: PretrainedModel) -> PretrainedModel:
+        if problem := _why_no_model(named):
+            raise SftError(f'Cannot load the model "{named.name}": {problem}.')
         if "://" not in named.name and not os.path.isdir(named.path):  # On the Hub.
-            return self._from_adapter(named, named, {}) if named.find_file(_ADAPTER_CONFIG) else named
+            return self._from_adapter(named, named, None) if named.find_file(_ADAPTER_CONFIG) else named
         folder = Store(named.name)
         names = folder.names()
         if CHECKPOINT_FILE in names:
             return self._from_checkpoint(named, folder)
         if _ADAPTER_CONFIG in names:
-            return self._from_adapter(named, _on_disk(named, folder), _records_of_run(folder))
+            return self._from_adapter(named, _on_disk(named, folder), _run_of(folder))
         if "config.json" not in names:
-            steps = checkpoint_steps(folder)
-            remedy = "Name a folder that has config.json, adapter_config.json or checkpoint.json"
-            if steps:
-                remedy = f"Finish its run, or name its checkpoint {folder_of(folder, steps[-1]).root}"
-            raise SftError(f'Cannot load the model "{named.name}": there is none in that folder. {remedy}.')
+            raise SftError(f'Cannot load the model "{named.name}": there is none in that folder. {_remedy(folder)}.')
         return _on_disk(named, folder)
 
     def _from_checkpoint(self, named: PretrainedModel, folder: Store) -> PretrainedModel:
         found = find_in(folder)
         settings = found.settings
         base = self._base_of(named, settings.model, found.commit or settings.revision, settings.config_overrides)
-        checkpoint = found.read(compare_tokens(base, base.skeleton(torch.float32), self.manifest, self.tokenizer))
-        fingerprint = base.fingerprint()
-        if checkpoint.base.fingerprint not in (None, fingerprint):
-            raise SftError(f"The weights in {base.name} are not those that {named.name} began with. Restore them.")
-        records = {RECORD: orjson.dumps({"dataset_version": found.version})} | _records_of_run(folder)
+        checkpoint = self._read(found, base)
+        fingerprint = _checked_fingerprint(named, base, checkpoint.base.fingerprint)
+        records = {RECORD: orjson.dumps({"dataset_version": found.version})} | _records_of(_run_of(folder))
         write = functools.partial(merge.write_checkpoint, folder, checkpoint, base, settings.seed)
         return _merged(named, base, write, records, checkpoint.model_dump_json(), fingerprint)
 
-    def _from_adapter(
-        self, named: PretrainedModel, adapter: PretrainedModel, records: dict[str, bytes]
-    ) -> PretrainedModel:
+    def _from_adapter(self, named: PretrainedModel, adapter: PretrainedModel, run: Store | None) -> PretrainedModel:
+        records = _records_of(run) if run else {}
         files = [path for name in _ADAPTER_FILES if (path := adapter.find_file(name))]
         try:
             config = orjson.loads(Path(files[0]).read_bytes())
@@ -94,8 +90,19 @@ class _Locator:
                 f"Name it as base_model_name_or_path in its {_ADAPTER_CONFIG}."
             ) from None
         base = self._base_of(named, name, revision, overrides or {})
+        fingerprint = _checked_fingerprint(named, base, self._first_fingerprint(run, base) if run else None)
         write = functools.partial(merge.write_adapter, named.name, Path(files[0]).parent, base)
-        return _merged(named, base, write, records, [*map(remote.fingerprint, files)], base.fingerprint())
+        return _merged(named, base, write, records, [*map(remote.fingerprint, files)], fingerprint)
+
+    def _read(self, found: Found, base: PretrainedModel) -> Checkpoint:
+        return found.read(compare_tokens(base, base.skeleton(torch.float32), self.manifest, self.tokenizer))
+
+    def _first_fingerprint(self, run: Store, base: PretrainedModel) -> str | None:
+        """The base's when the run began, if a checkpoint still tells, and the adapter has not been given another."""
+        with contextlib.suppress(SftError):  # An adapter needs no checkpoint, and so no whole one.
+            if (found := find_latest(run)) and found.settings.model == base.name:
+                return self._read(found, base).base.fingerprint
+        return None
 
     def _base_of(self, named: PretrainedModel, name: str, revision: str | None, overrides: Any) -> PretrainedModel:
         """Only the user's own word lets a base's code run, and not that of a stored file."""
@@ -104,6 +111,7 @@ class _Locator:
             raise SftError(f"{named.name} is among its own bases. Name the model that it was tuned from.")
         with _as_base_of(named):
             base = self.locate(PretrainedModel(name, revision, named.trust_remote_code, config_overrides=overrides))
+            base.config  # noqa: B018  A base that is missing fails here, and not later, under its own name alone.
             return base.at(base.commit())
 
 
@@ -117,10 +125,43 @@ def _as_base_of(named: PretrainedModel) -> Iterator[None]:
         raise
 
 
-def _records_of_run(part: Store) -> dict[str, bytes]:
-    """What the run of an adapter or a checkpoint says of its data, if that still lies in the run's `out`."""
+def _why_no_model(named: PretrainedModel) -> str | None:
+    """For names that can be neither a folder nor one on the Hub."""
+    if named.name.startswith(("http://", "https://")):
+        return "it is an address. A server goes in --endpoint of `sft eval`, and a model on the Hub is OWNER/NAME"
+    if named.name.endswith(".gguf") and not os.path.isdir(named.path):
+        return "GGUF is not read. Name the folder that it was made from, or serve it and give `sft eval` the --endpoint"
+    if os.path.isfile(named.path):
+        return "it is a file. Name the model's folder"
+    if named.path.startswith((".", "/")) and not os.path.isdir(named.path):
+        return f"there is no folder {os.path.abspath(named.path)}. Check the path"
+    return None
+
+
+def _remedy(folder: Store) -> str:
+    """For a folder that holds no model."""
+    if current := read_current(folder):
+        return f"It has a deployment's models, of which the current one is {current.model}. Name that"
+    if steps := checkpoint_steps(folder):
+        return f"Finish its run, or name its checkpoint {folder_of(folder, steps[-1]).root}"
+    return "Name a folder that has config.json, adapter_config.json or checkpoint.json"
+
+
+def _checked_fingerprint(named: PretrainedModel, base: PretrainedModel, expected: str | None) -> str | None:
+    fingerprint = base.fingerprint()
+    if expected not in (None, fingerprint):
+        raise SftError(f"The weights in {base.name} are not those that {named.name} began with. Restore them.")
+    return fingerprint
+
+
+def _run_of(part: Store) -> Store:
+    """The `out` that an adapter or a checkpoint lies in. If it was moved, that is its own folder."""
     found = _PART_OF_A_RUN.search(f"{part.root}/")
-    run = Store(part.root[: found.start()]) if found else part
+    return Store(part.root[: found.start()]) if found else part
+
+
+def _records_of(run: Store) -> dict[str, bytes]:
+    """What a run says of its data."""
     return {name: data for name in (RECORD, TRAINED_ROWS) if (data := run.read_if_present(name))}
 
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from sft_core import SftError, evaluate, train_model
+from sft_core.store.current import Current, replace_current
+from sft_core.store.storage import Store
 from sft_core.train.model.local_copy import LocalCopy
 from tests.support import BYTES, chats, curve, messages_of, sft
 from tests.train.families import load_as_saved, loss_of
@@ -70,7 +72,7 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused(small, family, tmp_pat
         loss(small.url, tmp_path)
 
 
-def test_a_checkpoint_whose_base_has_changed_is_refused_and_an_unfinished_run_names_its_last(
+def test_a_checkpoint_or_adapter_whose_base_has_changed_is_refused_and_an_unfinished_run_names_its_last(
     small, tune, family, tmp_path
 ):
     base = shutil.copytree(family("llama"), tmp_path / "base")
@@ -79,8 +81,26 @@ def test_a_checkpoint_whose_base_has_changed_is_refused_and_an_unfinished_run_na
     (out / "config.json").unlink()
     with pytest.raises(SftError, match=r"name its checkpoint .*step-00000004"):
         loss(small.url, out)
-    with pytest.raises(SftError, match="are not those that"):
-        loss(small.url, out / "checkpoints/step-00000004")
+    for part in ("checkpoints/step-00000004", "adapter"):
+        with pytest.raises(SftError, match="are not those that"):
+            loss(small.url, out / part)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("http://models.invalid/v1", "A server goes in --endpoint"),
+        ("tuned.gguf", "GGUF is not read"),
+        ("models/current.json", "it is a file"),
+        ("./tunde", "there is no folder .*/tunde"),
+        ("models", "the current one is s3://bucket/models/2fd0"),
+    ],
+)
+def test_a_name_that_is_no_model_says_what_it_is(small, tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    replace_current(Store("models"), None, Current(model="s3://bucket/models/2fd0", reason=""), check=lambda: None)
+    with pytest.raises(SftError, match=message):
+        loss(small.url, name)
 
 
 def test_an_adapter_on_the_hub_is_merged_into_its_base(small, family, tmp_path, monkeypatch):
