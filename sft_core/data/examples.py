@@ -7,13 +7,16 @@ dataset that has it. What fills it calls `Examples.with_columns`.
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sft_core.data.rows import IGNORED, Int32, Int64, Row, gather, offsets_of
 from sft_core.errors import SftError
+
+Kind = Literal["sft", "pairs", "labelled"]
+"""What an example is: an answer to learn, a chosen and a rejected answer, or an answer that is good or bad."""
 
 
 class Per(enum.Enum):
@@ -23,6 +26,8 @@ class Per(enum.Enum):
     TARGET = enum.auto()
     """A trained token, other than a row's first, which nothing predicts."""
     EXAMPLE = enum.auto()
+    REJECTED_TOKEN = enum.auto()
+    """A token of a pair's rejected side. Tokens and targets are those of its chosen side."""
 
 
 class Column(NamedTuple):
@@ -39,6 +44,10 @@ class Column(NamedTuple):
 COLUMNS = {
     "input_ids": Column(Per.TOKEN, np.int32),
     "labels": Column(Per.TOKEN, np.int32, padding=IGNORED),
+    "loss_weights": Column(Per.TOKEN, np.float32, default=1),
+    "rejected_input_ids": Column(Per.REJECTED_TOKEN, np.int32),
+    "rejected_labels": Column(Per.REJECTED_TOKEN, np.int32, padding=IGNORED),
+    "desirable": Column(Per.EXAMPLE, np.bool_),
 }
 REQUIRED = ("input_ids", "labels")
 """Every dataset has these. A label is its token's id, or IGNORED."""
@@ -92,8 +101,23 @@ class Examples:
         is_target[offsets[:-1]] = False
         return is_target
 
+    @property
+    def are_pairs(self) -> bool:
+        return "rejected_input_ids" in self.columns
+
+    @property
+    def rejected(self) -> "Examples":
+        """The rejected sides of pairs, as plain examples."""
+        return Examples({name: self.columns[f"rejected_{name}"] for name in REQUIRED})
+
+    def with_rejected(self, rejected: "Examples") -> "Examples":
+        """Pairs, of which these examples are the chosen sides."""
+        return Examples({**self.columns, **{f"rejected_{name}": rejected.columns[name] for name in REQUIRED}})
+
     def offsets(self, per: Per) -> Int64:
         """The offsets of a column that has a value for each token, target or example."""
+        if per is Per.REJECTED_TOKEN:
+            return self.rejected.offsets(Per.TOKEN)
         by_token = self.columns["input_ids"].offsets
         if per is Per.TARGET:
             return offsets_of(self.is_target)[by_token]

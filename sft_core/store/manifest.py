@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, field_validator, model_validator
 
+from sft_core.data.examples import Kind
 from sft_core.errors import DamagedError, SftError, check_format
 from sft_core.store.sealed import unseal
 from sft_core.store.storage import Store
@@ -173,6 +174,7 @@ class TokenizerInfo(BaseModel):
 class Manifest(Counts):
     format: int = FORMAT
     version: str
+    kind: Kind = "sft"
     recipe: dict[str, Any]
     max_length: int
     longest_row: int
