@@ -9,7 +9,7 @@ from sft_core.config.metric_names import MetricName
 from sft_core.config.option import Option
 from sft_core.config.settings import Location, Settings, expecting
 
-Batching = Literal["padding", "bucketing", "packing"]
+Batching = Literal["padding", "bucketing", "packing", "grouped"]
 Precision = Literal["auto", "bf16", "fp32"]
 MasterWeights = Literal["auto", "fp32", "bf16"]
 Schedule = Literal["cosine", "linear", "constant"]
