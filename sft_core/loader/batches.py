@@ -12,8 +12,9 @@ import torch
 from sft_core.config.training import Batching
 from sft_core.data.examples import Examples
 from sft_core.data.rows import Int64
-from sft_core.loader.cache import BlockCache
+from sft_core.loader.cache import BlockCache, Rows
 from sft_core.loader.order import Sequential, Shuffled
+from sft_core.loader.records import Records
 from sft_core.store.manifest import Shard
 from sft_core.store.storage import Store
 
@@ -34,7 +35,7 @@ class Items(NamedTuple):
 
     examples: Examples
     sizes: list[int]
-    """The examples in each item: one, or under packing those of a sequence."""
+    """The examples in each item: one, those of a packed sequence, or under `grouped` those of a record."""
 
 
 @dataclass
@@ -63,17 +64,22 @@ class Batches(torch.utils.data.Dataset[Any]):
     cache_bytes: int | None
     _local: _Local | None = None
 
+    def __post_init__(self) -> None:
+        is_grouped = self.ordering.batching == "grouped"
+        self._records = Records(self.store, self.shards, self.cache_dir) if is_grouped else None
+
     def __len__(self) -> int:
         return self._order(0, None).steps
 
     @property
     def item_count(self) -> int:
-        """The rows, or the packed sequences, of an epoch."""
+        """The rows, packed sequences or records of an epoch."""
         return int(self._block_items().sum())
 
     def __getitem__(self, position: tuple[int, int]) -> Any:
         cache, wanted = self._rows(*position)
-        items = Items(cache.read(wanted), [len(rows) for _, rows in wanted])
+        sizes = [sum(len(part.rows) for part in item) for item in wanted]
+        items = Items(cache.read([part for item in wanted for part in item]), sizes)
         return self.view(items) if self.view else items
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,7 +88,8 @@ class Batches(torch.utils.data.Dataset[Any]):
     def origins(self, epoch: int, step: int) -> list[list[str]]:
         """For each sequence of a batch, where its rows came from."""
         cache, wanted = self._rows(epoch, step)
-        return [cache.origins(block, rows) for block, rows in wanted]
+        found = [cache.origins(part) for item in wanted for part in item]
+        return found if self.ordering.batching == "packing" else [[origin] for part in found for origin in part]
 
     def close(self) -> None:
         if self._local and self._local.pid == os.getpid():
@@ -95,16 +102,23 @@ class Batches(torch.utils.data.Dataset[Any]):
             self._local = _Local(BlockCache(self.store, self.shards, self.max_length, self.cache_dir, self.cache_bytes))
         return self._local
 
-    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[tuple[int, list[int]]]]:
+    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[list[Rows]]]:
+        """The rows of each item. Only a record may have some in several blocks."""
         local = self._opened()
         if local.epoch != epoch:
             local.epoch, local.order, local.requested = epoch, self._order(epoch, local.cache), set()
         items: Int64 = local.order.items(step, self.first, self.last)
-        wanted = local.cache.rows_of(items, self.ordering.batching == "packing")
+        if self._records:
+            wanted = [self._records.rows_of(block, index) for block, index in items.tolist()]
+        elif self.ordering.batching == "packing":
+            wanted = [[pack] for pack in local.cache.packs(items)]
+        else:
+            wanted = [[Rows(block, [row])] for block, row in items.tolist()]
         for stretch in local.order.upcoming(step, self.first, self.last):
             if stretch not in local.requested:
                 local.requested.add(stretch)
-                local.cache.prefetch(local.order.blocks_of(stretch))
+                for block in local.order.blocks_of(stretch):
+                    local.cache.prefetch(self._records.blocks_for(block) if self._records else [block])
         return local.cache, wanted
 
     def _order(self, epoch: int, cache: BlockCache | None) -> Shuffled | Sequential:
@@ -117,6 +131,8 @@ class Batches(torch.utils.data.Dataset[Any]):
         return Shuffled(counts, sources, ordering.global_batch_size, key, bucket_by)
 
     def _block_items(self) -> Int64:
+        if self._records:
+            return self._records.counts
         blocks = [block for shard in self.shards for block in shard.blocks]
         return np.array([b.packs if self.ordering.batching == "packing" else b.rows for b in blocks], np.int64)
 

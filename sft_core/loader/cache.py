@@ -10,11 +10,12 @@ import os
 import resource
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -24,7 +25,7 @@ from xxhash import xxh3_64_intdigest
 
 from sft_core.data.examples import Examples, Ragged
 from sft_core.data.hashing import checksum, key_of
-from sft_core.data.marked import compact, expand
+from sft_core.data.marked import TOKENS, compact, expand
 from sft_core.data.packing import pack
 from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.errors import SftError
@@ -41,8 +42,33 @@ _BLOCKS_IN_USE = 4 * LANES * WINDOW_BLOCKS
 _THREADS = 4
 
 
+class Rows(NamedTuple):
+    """Some rows of one block."""
+
+    block: int
+    rows: Sequence[int]
+
+
 def default_folder() -> Path:
     return Path(os.environ.get("SFT_CACHE_DIR") or Path(tempfile.gettempdir()) / f"sft-core-{os.getuid()}")
+
+
+def locked(folder: Path, name: str) -> FileLock:
+    """A lock among all processes that share the cache's folder."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return FileLock(folder / f"{name}.lock", mode=0o600, poll_interval=0.002)
+
+
+@contextlib.contextmanager
+def using_folder(folder: Path) -> Iterator[None]:
+    """Explains a failure of the disk that holds the cache."""
+    try:
+        yield
+    except OSError as error:
+        raise SftError(
+            f"Cannot use the loader's cache in {folder}: {error.strerror or error}. "
+            "Free some space, or set SFT_CACHE_DIR to another folder on a local disk."
+        ) from None
 
 
 def _file_size(block: Block) -> int:
@@ -66,7 +92,9 @@ class _Entry:
         header = orjson.loads(data[_CHECKSUM_BYTES:start])
         self.value_types = {name: np.dtype((dtype, tuple(shape))) for name, dtype, shape in header}
         sizes = np.frombuffer(data, np.int64, len(header) * rows, start)  # [cells]
-        self.lengths: Int32 = (sizes[:rows] // 4).astype(np.int32)  # The tokens come first.
+        counts = dict(zip(self.value_types, sizes.reshape(-1, rows) // 4, strict=True))
+        self.lengths: Int32 = np.maximum(counts[TOKENS], counts.get("rejected_input_ids", 0)).astype(np.int32)
+        """Of a pair, that of its longer side."""
         positions, view = start + sizes.nbytes + offsets_of(sizes), memoryview(data)
         hashes = np.array([xxh3_64_intdigest(view[a:b]) for a, b in pairwise(positions.tolist())], np.uint64)
         self._positions, self._hashes = positions.data, hashes.data  # A memoryview is quicker to index.
@@ -124,16 +152,17 @@ class BlockCache:
             self._later.submit(self._ensure, block)
 
     def lengths(self, items: Int64) -> Int64:
-        self._open(items)
+        self._open(items[:, 0].tolist())
         return np.array([self._entries[block].lengths[row] for block, row in items.tolist()], np.int64)
 
-    def rows_of(self, items: Int64, packed: bool) -> list[tuple[int, list[int]]]:
-        """Each item as a block and rows in it."""
-        self._open(items)
-        return [(block, self._entries[block].packs[index] if packed else [index]) for block, index in items.tolist()]
+    def packs(self, items: Int64) -> list[Rows]:
+        """The rows of each of these packed sequences."""
+        self._open(items[:, 0].tolist())
+        return [Rows(block, self._entries[block].packs[index]) for block, index in items.tolist()]
 
-    def read(self, wanted: list[tuple[int, list[int]]]) -> Examples:
-        """The rows that `rows_of` has just named. With none, the result still has the dataset's columns."""
+    def read(self, wanted: list[Rows]) -> Examples:
+        """With no rows, the result still has the dataset's columns."""
+        self._open(block for block, _ in wanted)
         entry = next(iter(self._entries.values()), None) or self._load(0)
         columns, stays_open = {}, len(self._entries) <= self._most_open
         for column, (name, value_type) in enumerate(entry.value_types.items()):
@@ -147,16 +176,16 @@ class BlockCache:
             columns[name] = Ragged(np.frombuffer(bytearray().join(cells), value_type), offsets)
         return expand(columns)
 
-    def origins(self, block: int, rows: list[int]) -> list[str]:
-        return list(read_block(*self._place(block), ["origin"])["origin"].take(rows).to_pylist())
+    def origins(self, wanted: Rows) -> list[str]:
+        return list(read_block(*self._place(wanted.block), ["origin"])["origin"].take(list(wanted.rows)).to_pylist())
 
     def _place(self, block: int) -> tuple[Store, Shard, pq.FileMetaData, int]:
         number, index = self._blocks[block]
         with self._footer_locks[number]:
             return self._store, self._shards[number], self._footers(number), index
 
-    def _open(self, items: Int64) -> None:
-        blocks = set(items[:, 0].tolist())
+    def _open(self, needed: Iterable[int]) -> None:
+        blocks = set(needed)
         if not blocks <= self._entries.keys():
             missing = sorted(blocks - self._entries.keys())
             old = [block for block in self._entries if block not in blocks]
@@ -180,16 +209,11 @@ class BlockCache:
         shard = self._shards[number]
         key = key_of(self._store.url(shard.path), index, _LAYOUT)
         path = self._folder / f"{key}.block"
-        try:
+        with using_folder(self._folder):
             if not path.exists():
-                with self._locked(key[:2]):
+                with locked(self._folder, key[:2]):
                     if not path.exists():
                         self._fetch(block, path)
-        except OSError as error:
-            raise SftError(
-                f"Cannot use the loader's cache in {self._folder}: {error.strerror or error}. "
-                "Free some space, or set SFT_CACHE_DIR to another folder on a local disk."
-            ) from None
         return path, shard.blocks[index].rows
 
     def _fetch(self, block: int, path: Path) -> None:
@@ -198,7 +222,7 @@ class BlockCache:
         with temporary.open("wb") as file:
             file.write(checksum(data).encode())
             file.write(data)
-        with self._locked("usage"):
+        with locked(self._folder, "usage"):
             if self._limit_grows:  # The manifest does not tell the size of optional columns.
                 self._limit = max(self._limit, min(len(self._blocks), _BLOCKS_IN_USE) * len(data))
             self._make_room(_CHECKSUM_BYTES + len(data))
@@ -220,7 +244,3 @@ class BlockCache:
                     path.unlink(missing_ok=True)
                     used -= file_size
         usage.write_bytes((used + size).to_bytes(8))
-
-    def _locked(self, name: str) -> FileLock:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return FileLock(self._folder / f"{name}.lock", mode=0o600, poll_interval=0.002)

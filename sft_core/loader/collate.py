@@ -4,7 +4,7 @@ Padding is found by length, never by id, so the pad token may be any token.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -41,14 +41,33 @@ class Collator:
             raise SftError("pad_to_length and pad_to_multiple_of must be positive, or None.")
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        names = [name for name in COLUMNS if not isinstance(rows[0].get(name), str | None)]  # Text is from `keep`.
+        # Text is from `keep`, and null from a table that was joined to one with more columns.
+        names = [name for name in COLUMNS if any(not isinstance(row.get(name), str | None) for row in rows)]
         examples = Examples({name: _column(rows, name) for name in names})
         return padded_view(self, Items(examples, [1] * len(rows)))
 
 
 def padded_view(style: Collator, items: Items) -> Batch:
-    """A sequence for each example. A column by example is [examples], and any other lies as `labels` does."""
-    examples, sizes = items.examples, items.sizes or [0]
+    """A sequence for each example. A column by example is [examples], and any other lies as its side's `labels` does.
+
+    The two sides of pairs have one width, so that they can be joined for one forward pass.
+    """
+    examples, rejected = items.examples, {}
+    if examples.are_pairs:
+        longest = max(examples.lengths.max(initial=0), examples.rejected.lengths.max(initial=0))
+        style = replace(style, pad_to_length=_width(style, int(longest)))
+        rejected = {f"rejected_{name}": grid for name, grid in _padded_tokens(style, examples.rejected).items()}
+    batch, sizes = _padded_tokens(style, examples) | rejected, [1] * len(examples) or [0]
+    for name in examples.optional:
+        if COLUMNS[name].per is Per.EXAMPLE:
+            batch[name] = _place(examples[name], np.array(sizes, bool), COLUMNS[name].padding)
+        elif name not in rejected:
+            batch[name] = _by_position(style, examples, name, sizes)
+    return batch if len(examples) else _with_zero_loss(batch)
+
+
+def _padded_tokens(style: Collator, examples: Examples) -> Batch:
+    """What a model takes of each example: its ids, labels and mask, and with padding on the left its positions."""
     ids, offsets = examples.columns["input_ids"]
     bounds = list(pairwise(offsets.tolist())) or [(0, 0)]
     width = _width(style, max([end - start for start, end in bounds]))
@@ -63,12 +82,7 @@ def padded_view(style: Collator, items: Items) -> Batch:
     if style.padding_side == "left":
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
         batch["labels"][batch["position_ids"] == 0] = IGNORED  # Or a pad would learn to predict a row's first token.
-    for name in examples.optional:
-        if COLUMNS[name].per is Per.EXAMPLE:
-            batch[name] = _place(examples[name], np.array(sizes, bool), COLUMNS[name].padding)
-        else:
-            batch[name] = _by_position(style, examples, name, sizes)
-    return batch if items.sizes else _with_zero_loss(batch)
+    return batch
 
 
 def packed_view(style: Collator, items: Items) -> Batch:
@@ -107,9 +121,17 @@ def _with_zero_loss(batch: Batch) -> Batch:
 
 
 def _column(rows: Sequence[Mapping[str, Any]], name: str) -> Ragged:
-    column = COLUMNS[name]
-    cells = [np.asarray([row[name]] if column.per is Per.EXAMPLE else row[name], column.dtype) for row in rows]
+    cells = [_cell(row, name) for row in rows]
     return Ragged(np.concatenate(cells), offsets_of(list(map(len, cells))))
+
+
+def _cell(row: Mapping[str, Any], name: str) -> NDArray[Any]:
+    column, value = COLUMNS[name], row.get(name)
+    if value is not None:
+        return np.asarray([value] if column.per is Per.EXAMPLE else value, column.dtype)
+    if column.default is None or column.per is not Per.TOKEN:
+        raise SftError(f'Only some rows of a batch have "{name}". Load each kind of dataset by itself.')
+    return np.full(len(row["input_ids"]), column.default, column.dtype)
 
 
 def _by_position(style: Collator, examples: Examples, name: str, sizes: list[int]) -> torch.Tensor:

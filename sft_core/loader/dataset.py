@@ -124,6 +124,8 @@ def example_loader(
         raise SftError(f"batch_size is {batch_size}. Use 1 or more.")
     rank, world_size = find_rank(rank, world_size)
     manifest = dataset._manifest
+    if batching == "packing" and manifest.kind == "pairs":
+        raise SftError('Pairs cannot be packed, since their two sides differ in length. Set batching to "bucketing".')
     batches = Batches(
         dataset._store,
         shards_of(manifest, split),

@@ -5,7 +5,7 @@
 3. Each lane is shuffled inside windows of about 32 blocks.
 4. A step takes G / lanes items from each lane. A rank takes a contiguous slice, so it reads only its lanes' blocks.
 
-An item is a row, or a packed sequence. Nothing here is as large as the dataset: a window is worked out when needed.
+An item is a row, a packed sequence or a record. Nothing here is as large as the dataset: a window is made when needed.
 """
 
 import math

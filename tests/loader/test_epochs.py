@@ -11,7 +11,7 @@ from sft_core import open_dataset
 from tests.support import BYTES, chat
 from tests.train.families import FAMILIES
 
-BATCHINGS = ["padding", "bucketing", "packing"]
+BATCHINGS = ["padding", "bucketing", "packing", "grouped"]
 
 
 @pytest.fixture(scope="module")
