@@ -46,7 +46,10 @@ _NAMES = {
         "score scores rating reward rank quality correctness helpfulness safe votes upvotes winner",
     ),
     "class": Names("", "label labels class sentiment intent emotion category tag tags topic type correct", False),
-    "rejected": Names("", "rejected non wrong incorrect negative bad distractor worse losing", False),
+    "rejected": Names(
+        "rejected non_preferred_output rejected_response rejected_messages rejected_answer rejected_output",
+        "non wrong incorrect negative bad distractor worse losing",
+    ),
     "notes": Names(
         "", "note notes comment comments remark remarks feedback critique reason justification original raw", False
     ),

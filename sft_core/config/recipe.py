@@ -1,6 +1,7 @@
 """The recipe: every setting of a build, validated once."""
 
 import codecs
+import contextlib
 import datetime
 import re
 import string
@@ -25,7 +26,8 @@ from sft_core.config.recipe_file import read_recipe_file
 from sft_core.config.settings import Location, Settings, expecting, path_to_text, validate
 from sft_core.config.template import Template
 from sft_core.config.training import Training
-from sft_core.data.examples import COLUMNS
+from sft_core.data.examples import COLUMNS, Kind
+from sft_core.data.records import LARGEST_WEIGHT
 from sft_core.errors import check_format
 
 RECIPE_FORMAT = 1
@@ -56,6 +58,22 @@ _SHARD_COLUMNS = (*COLUMNS, "length", "source", "origin", "group")
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 """A name or a path. YAML reads the names of a table with no header as numbers."""
 _ColumnNames = Annotated[ColumnName | list[ColumnName], expecting("a column's name, or a list of them")]
+
+
+def _number_in(value: object) -> object:
+    """The command line gives a number as text."""
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number from 0 up, or a column's name")
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
+LossWeight = Annotated[
+    Annotated[float, Field(ge=0, le=LARGEST_WEIGHT)] | Annotated[str, Field(min_length=1)],
+    expecting(f"a number from 0 to {LARGEST_WEIGHT:.0e}, or a column's name"),
+    BeforeValidator(_number_in),
+]
 
 
 class Reading(Settings):
@@ -107,6 +125,8 @@ class Reading(Settings):
     looks like a template's markers is text. By default, a well-known layout is read back into turns."""
     keep_secrets: Annotated[bool | None, Option("Filtering")] = None
     """Trains records that hold a key or token, which are otherwise rejected."""
+    loss_weight: Annotated[LossWeight | None, Option("Mixing", "X|COLUMN")] = None
+    """The weight of each record in the loss, or the column that holds it. It multiplies the weights of messages."""
     anonymous: Annotated[bool | None, Option("S3")] = None
     """Reads a public bucket with no keys."""
     profile: Annotated[ColumnName | None, Option("S3", "NAME")] = None
@@ -213,6 +233,9 @@ class Recipe(Reading):
     """Where the result goes: a local path or s3://bucket/prefix."""
     tokenizer: Annotated[Location, Option(metavar="NAME|DIR")]
     """A model name on the Hugging Face Hub, or a folder."""
+    kind: Kind = "sft"
+    """What a row is: an answer to learn, a pair of a chosen and a rejected answer, or one that is labelled good or
+    bad."""
     revision: ColumnName | None = None
     """The tokenizer's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
@@ -288,6 +311,8 @@ class Recipe(Reading):
     def _consistent(self) -> Self:
         if self.chunk_margin >= self.max_length:
             raise ValueError("chunk_margin leaves no room. Set it below max_length")
+        if self.kind != "sft" and "everything" in (self.train_on, *(source.train_on for source in self.sources)):
+            raise ValueError(f"kind: {self.kind} scores only answers. Leave out train_on: everything")
         names = [source.name for source in self.sources if source.name]
         if len(set(names)) < len(names):
             raise ValueError("two sources have one name. Give each its own")

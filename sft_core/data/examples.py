@@ -44,7 +44,7 @@ class Column(NamedTuple):
 COLUMNS = {
     "input_ids": Column(Per.TOKEN, np.int32),
     "labels": Column(Per.TOKEN, np.int32, padding=IGNORED),
-    "loss_weights": Column(Per.TOKEN, np.float32, default=1),
+    "loss_weights": Column(Per.TOKEN, np.float32, default=1),  # Also where a token is not trained.
     "rejected_input_ids": Column(Per.REJECTED_TOKEN, np.int32),
     "rejected_labels": Column(Per.REJECTED_TOKEN, np.int32, padding=IGNORED),
     "desirable": Column(Per.EXAMPLE, np.bool_),
@@ -87,6 +87,12 @@ class Examples:
     @property
     def lengths(self) -> Int32:
         return np.diff(self.columns["input_ids"].offsets).astype(np.int32)
+
+    @property
+    def trained_tokens(self) -> Int32:
+        """[examples]"""
+        labels, offsets = self.columns["labels"]
+        return np.add.reduceat(labels != IGNORED, offsets[:-1], dtype=np.int32)
 
     @property
     def optional(self) -> dict[str, Ragged]:
@@ -159,4 +165,6 @@ class Examples:
         labels, offsets = self.columns["labels"]
         masked = Examples({**self.columns, "labels": Ragged(np.where(where, IGNORED, labels), offsets)})
         by_target = [name for name in self.columns if COLUMNS[name].per is Per.TARGET]
+        if "loss_weights" in self.columns:
+            masked = masked.with_columns(loss_weights=np.where(where, 1, self["loss_weights"]))
         return masked.with_columns(**{name: self[name][~where[self.is_target]] for name in by_target})

@@ -4,8 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import takewhile
 from typing import Any, Literal
 
+EQUAL_ANSWERS = "equal_answers"
+"""The reason of a pair that prefers nothing."""
+SMALLEST_WEIGHT, LARGEST_WEIGHT = 1e-12, 1e12
+"""So that a product of weights is neither 0 nor infinite in float32. Anything smaller is 0."""
 LINE_END = re.compile(r"\r\n|\r|\n")
 Tools = list[dict[str, Any]] | None
 Variables = dict[str, Any] | None
@@ -35,6 +40,8 @@ class Message:
     """For a system message that was written with OpenAI's role `developer`."""
     spans: list[tuple[str, bool]] | None = None
     """For an answer that is trained only in part: its content in pieces, each with whether it is."""
+    weight: float = 1.0
+    """For an answer that is trained: its weight in the loss, which is above 0."""
 
     @property
     def calls_tools(self) -> bool:
@@ -82,6 +89,34 @@ class Record:
     """Further columns for its rows. All records of a source must have the same names here."""
     as_json: bytes | None = None
     """For an ending that writes records as text. The first of its rows carries this."""
+    rejected: list[Message] | None = None
+    """For a pair: the rejected answer, which follows the `history` as the chosen one does in `messages`."""
+    desirable: bool | None = None
+    """For a labelled answer. A pair has None, and in a labelled dataset it gives a row for each of its answers."""
+    loss_weight: float = 1.0
+    """It multiplies the weights of the messages, and is above 0."""
+
+    @property
+    def is_preference(self) -> bool:
+        return self.rejected is not None or self.desirable is not None
+
+    @property
+    def history(self) -> list[Message]:
+        """The messages before the first that is trained. The sides of a pair share them."""
+        return list(takewhile(lambda message: not message.train, self.messages))
+
+    @property
+    def answers(self) -> list[list[Message]]:
+        """What follows the history: the chosen or labelled answer, and then any rejected one."""
+        return [self.messages[len(self.history) :], *([self.rejected] if self.rejected else [])]
+
+    @property
+    def all_messages(self) -> list[Message]:
+        return self.messages + self.rejected if self.rejected else self.messages
+
+    @property
+    def has_weighted_messages(self) -> bool:
+        return any(message.weight != 1 for message in self.all_messages)
 
 
 @dataclass(frozen=True)

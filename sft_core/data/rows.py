@@ -9,6 +9,7 @@ IGNORED = -100
 """The label of a token that is not trained."""
 Int32 = NDArray[np.int32]
 Int64 = NDArray[np.int64]
+Float32 = NDArray[np.float32]
 Number = TypeVar("Number", bound=np.generic)
 Row = dict[str, NDArray[Any]]
 """The columns of one example."""

@@ -3,13 +3,13 @@
 A table of rows has the columns of its examples, then KEYS, and then the text columns of `Record.columns`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sft_core.data.examples import COLUMNS, Examples, Per, Ragged
+from sft_core.data.examples import COLUMNS, REQUIRED, Examples, Per, Ragged
 from sft_core.data.records import Record
 from sft_core.data.rows import IGNORED, Int32, offsets_of
 from sft_core.data.targets import Targets
@@ -32,6 +32,16 @@ KEYS = pa.schema(
         "seams": pa.int32(),
     }
 )
+_MEASURES = pa.schema(
+    {
+        "rejected_length": pa.int32(),
+        "rejected_trained": pa.int32(),
+        "desirable": pa.bool_(),
+        "weighted": pa.int32(),  # The trained tokens up to the last one whose weight is not 1.
+    }
+)
+"""They follow from a row's optional columns, and are 0 without those."""
+DRIVER_KEYS = pa.unify_schemas([KEYS, _MEASURES])
 """All that the driver knows of a row."""
 _FURTHER = "+"
 """Starts the name of a text column until it reaches a shard, so that none can be taken for one of ours."""
@@ -49,7 +59,6 @@ LOSSES = pa.schema(
 
 def row_table(examples: Examples, records: list[Record], targets: Targets, seams: Int32) -> pa.Table:
     """`records` has the record of each row."""
-    labels, offsets = examples.columns["labels"]
     high, low, group, asked = np.frombuffer(b"".join([record.digest for record in records]), ">u8").reshape(-1, 4).T
     is_first = [record is not before for before, record in zip([None, *records], records, strict=False)]
     columns = {
@@ -65,11 +74,29 @@ def row_table(examples: Examples, records: list[Record], targets: Targets, seams
         "targets": targets.hashes,
         "target_sizes": targets.sizes,
         "length": examples.lengths,
-        "trained": np.add.reduceat(labels != IGNORED, offsets[:-1], dtype=np.int32),
+        "trained": examples.trained_tokens,
         "seams": seams,
     }
     table = with_examples(pa.table(columns, schema=KEYS), examples)
     return _with_further_columns(table, records, is_first) if records else table
+
+
+def driver_keys(table: pa.Table) -> pa.Table:
+    """Those of a table of rows."""
+    examples, found = examples_of(table), {}
+    if examples.are_pairs:
+        found = {"rejected_length": examples.rejected.lengths, "rejected_trained": examples.rejected.trained_tokens}
+    if "desirable" in examples.columns:
+        found["desirable"] = examples["desirable"]
+    if "loss_weights" in examples.columns:
+        trained, starts = offsets_of(examples["labels"] != IGNORED), examples.offsets(Per.TOKEN)[:-1]
+        last = np.maximum.reduceat(np.where(examples["loss_weights"] != 1, trained[1:], 0), starts)
+        found["weighted"] = np.maximum(last - trained[starts], 0)
+    keys = table.select(KEYS.names)
+    for field in _MEASURES:
+        values = found.get(field.name, np.zeros(len(table), np.int32))
+        keys = keys.append_column(field, pa.array(values).cast(field.type))
+    return keys
 
 
 def _with_further_columns(table: pa.Table, records: list[Record], is_first: list[bool]) -> pa.Table:
@@ -100,8 +127,9 @@ def with_examples(table: pa.Table, examples: Examples) -> pa.Table:
     return table
 
 
-def with_defaults(table: pa.Table, names: Iterable[str]) -> pa.Table:
-    """Add those of these declared columns that a table of rows lacks."""
+def with_optional_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """A table of rows with just these of the optional columns. Those that it lacks get their default."""
+    table = table.drop_columns([name for name in example_columns(table.schema) if name not in (*REQUIRED, *names)])
     missing = set(names) - set(table.column_names)
     return with_examples(table, examples_of(table).with_defaults(missing)) if missing else table
 

@@ -16,12 +16,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sft_core.data.hashing import keyed_hash
-from sft_core.data.records import Record
+from sft_core.data.records import Message, Record
 from sft_core.data.rows import Int64, offsets_of
 
 Hashes = NDArray[np.uint32]
-ASKED, ANSWER, CALL, RESULT, SYSTEM = 1, 2, 4, 8, 16
-"""The bits of a turn's kind. A plain text is asked and an answer. Reasoning and calls are answers of their own."""
+ASKED, ANSWER, CALL, RESULT, SYSTEM, BAD = 1, 2, 4, 8, 16, 32
+"""The bits of a turn's kind. A plain text is asked and an answer. Reasoning and calls are answers of their own.
+The turns of a rejected or undesirable answer are bad."""
 DIALOGUE = ASKED | ANSWER | RESULT
 _BASE = 0x01000193
 _GRAM_BASE = np.uint64(0x9E3779B97F4A7C15)
@@ -126,7 +127,16 @@ def hash_of_each(hashes: Hashes, edges: Int64) -> NDArray[np.uint64]:
 
 
 def _turns(record: Record) -> Iterator[tuple[str, int]]:
-    for message in record.messages:
+    if not record.is_preference:
+        yield from _turns_of(record.messages, record)
+        return
+    yield from _turns_of(record.history, record)
+    for answer, is_good in zip(record.answers, (record.desirable is not False, False), strict=False):
+        yield from ((text, kind if is_good else kind | BAD) for text, kind in _turns_of(answer, record))
+
+
+def _turns_of(messages: list[Message], record: Record) -> Iterator[tuple[str, int]]:
+    for message in messages:
         if message.role != "assistant":
             yield message.content, _CONTEXT_KINDS.get(message.role, RESULT)
         elif extra := message.extra:

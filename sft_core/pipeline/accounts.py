@@ -133,7 +133,7 @@ def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits
         source.name: _source_counts(selection, ledger, number, splits[number])
         for number, source in enumerate(setup.sources)
     }
-    totals = {side: _total([of_source[side] for of_source in splits]) for side in ("train", "val")}
+    totals = {side: SplitCounts.total([of_source[side] for of_source in splits]) for side in ("train", "val")}
     rows = totals["train"].rows + totals["val"].rows
     stages = [StageCounts(**stage.model_dump()) for stage in selection.stages]
     return Counts(
@@ -184,10 +184,6 @@ def findings(partitions: list[EncodedPartition], source: int | None = None) -> L
         if source in (None, partition.source):
             total.add(partition.entry.ledger)
     return total
-
-
-def _total(parts: list[SplitCounts]) -> SplitCounts:
-    return SplitCounts(**{name: sum(getattr(part, name) for part in parts) for name in SplitCounts.model_fields})
 
 
 def _empty_splits(totals: Splits, recipe: Recipe) -> list[str]:

@@ -26,6 +26,7 @@ from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, StaleCacheErro
 from sft_core.store.ledgers import UNPUBLISHED, StoredLedger, Unpublished
 from sft_core.store.manifest import (
     FORMAT,
+    FORMAT_WITH_COLUMNS,
     LATEST,
     Counts,
     Input,
@@ -105,9 +106,8 @@ def _draft(plan: Plan, selection: Selection, tally: Tally, ledger: StoredLedger)
         {side: list(chosen_rows(selection, number, side == "val")) for side in ("train", "val")}
         for number in range(len(setup.sources))
     ]
-    splits = [{side: _split_counts(slices) for side, slices in sides.items()} for sides in chosen]
-    batches = [piece.batch for sides in chosen for slices in sides.values() for piece in slices]
-    columns = sorted({name for batch in batches for name in batch.optional_columns})
+    splits = [{side: SplitCounts.total([p.counts for p in slices]) for side, slices in s.items()} for s in chosen]
+    columns = _optional_columns([piece for sides in chosen for slices in sides.values() for piece in slices])
     shards: list[ShardJob] = []
     for source, sides in zip(setup.sources, chosen, strict=True):
         for side, slices in sides.items():
@@ -142,10 +142,12 @@ def publish(plan: Plan, draft: Draft, written: list[Written], force: bool = Fals
         list(threads.map(lambda planned: planned.file.check_unchanged(), plan.files))
     manifest = Manifest(
         **dict(draft.counts),
+        format=FORMAT_WITH_COLUMNS if any(job.optional_columns for job in draft.shards) else FORMAT,
         version=draft.version,
+        kind=setup.recipe.kind,
         recipe=_stored_recipe(setup.recipe),
         max_length=setup.recipe.max_length,
-        longest_row=max((int(piece.lengths.max()) for job in draft.shards for piece in job.slices), default=0),
+        longest_row=max((piece.longest_row for job in draft.shards for piece in job.slices), default=0),
         inputs=_inputs(plan),
         tokenizer=setup.tokenizer,
         shards=[item.shard for item in written],
@@ -213,12 +215,10 @@ def _summary(plan: Plan, draft: Draft, written: list[Written], notes: list[str])
     )
 
 
-def _split_counts(slices: list[Slice]) -> SplitCounts:
-    return SplitCounts(
-        rows=sum(len(piece.rows) for piece in slices),
-        tokens=sum(int(piece.lengths.sum()) for piece in slices),
-        trained_tokens=sum(piece.trained_tokens for piece in slices),
-    )
+def _optional_columns(slices: list[Slice]) -> list[str]:
+    """A cached batch may have its weights for rows that were not chosen."""
+    columns = {name for piece in slices for name in piece.batch.optional_columns}
+    return sorted(columns if any(piece.has_weights for piece in slices) else columns - {"loss_weights"})
 
 
 def _version(recipe: Recipe, tokenizer_key: str, shards: list[ShardJob], ledger: StoredLedger) -> str:

@@ -3,22 +3,25 @@
 import dataclasses
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from sft_core.data.hashing import checksum
-from sft_core.data.rows import offsets_of
+from sft_core.data.rows import Int32, offsets_of
 from sft_core.data.targets import count_shared, tokens_of_first
 from sft_core.pipeline.contents import CachedContents
 from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.plan import Plan
 from sft_core.stages.frames import Build, FrameStage
 from sft_core.stages.shard import Slice
-from sft_core.store.manifest import TimedStage
+from sft_core.store.cache import CachedBatch
+from sft_core.store.manifest import SplitCounts, TimedStage
 from sft_core.store.row_hashes import NONE
 
+_SIZES = ("length", "trained", "rejected_length", "rejected_trained", "desirable", "weighted")
 LOSS = {
     "id": pl.Int64,
     "source": pl.UInt32,
@@ -103,7 +106,7 @@ def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_], trained: 
         if not len(rows):
             continue
         keys = partition.keys.slice(first, batch.rows)
-        group, line, length, counts = (keys[name].to_numpy() for name in ("group", "line", "length", "trained"))
+        group, line, length = (keys[name].to_numpy() for name in ("group", "line", "length"))
         # Versions are made of these bytes. If they changed, an upgrade would publish the same rows again.
         places = np.rec.fromarrays(
             [group, line + partition.lines_before, offsets_of(length)[:-1], length], formats="<u8,<i8,<u4,<i4"
@@ -115,8 +118,39 @@ def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_], trained: 
         own = context[first : first + batch.rows]
         if own[rows].any():
             key += (checksum(own[rows].tobytes()),)
-        trained_tokens = int((counts - own)[rows].sum())
-        yield Slice(batch, partition.file, partition.lines_before, rows, length[rows], trained_tokens, key, own[rows])
+        yield _slice(partition, batch, {name: keys[name].to_numpy()[rows] for name in _SIZES}, rows, key, own[rows])
+
+
+def _slice(
+    partition: EncodedPartition,
+    batch: CachedBatch,
+    sizes: dict[str, NDArray[Any]],
+    rows: Int32,
+    key: tuple[str, ...],
+    context: Int32,
+) -> Slice:
+    lengths, columns = sizes["length"] + sizes["rejected_length"], batch.optional_columns
+    counts = SplitCounts(
+        rows=len(rows),
+        tokens=int(lengths.sum()),
+        trained_tokens=int((sizes["trained"] + sizes["rejected_trained"] - context).sum()),
+    )
+    if "rejected_input_ids" in columns:
+        counts.longer_chosen = int((sizes["trained"] > sizes["rejected_trained"]).sum())
+    if "desirable" in columns:
+        counts.desirable = int(sizes["desirable"].sum())
+    return Slice(
+        batch=batch,
+        file=partition.file,
+        lines_before=partition.lines_before,
+        rows=rows,
+        lengths=lengths,
+        counts=counts,
+        longest_row=int(np.maximum(sizes["length"], sizes["rejected_length"]).max()),
+        has_weights=bool((sizes["weighted"] > context).any()),
+        key=key,
+        context=context,
+    )
 
 
 def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -138,8 +172,10 @@ def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame,
         source=places["source"],
         file=places["file"],
         rows=pl.Series(np.diff(edges), dtype=pl.UInt32),
-        tokens=pl.Series(np.diff(offsets_of(keys["length"].to_numpy())[edges])),
-        trained=pl.Series(np.diff(offsets_of(keys["trained"].to_numpy())[edges]), dtype=pl.UInt32),
+        tokens=pl.Series(np.diff(offsets_of((keys["length"] + keys["rejected_length"]).to_numpy())[edges])),
+        trained=pl.Series(
+            np.diff(offsets_of((keys["trained"] + keys["rejected_trained"]).to_numpy())[edges]), dtype=pl.UInt32
+        ),
         val=False,
         copies=pl.lit(1, pl.UInt32),
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from sft_core.data.ledger import Ledger
+from sft_core.data.schema import driver_keys
 from sft_core.pipeline.partition import Run
 from sft_core.pipeline.setup import SourceSetup
 from sft_core.stages.base import RecordStage
@@ -29,7 +30,9 @@ def survey(source: SourceSetup, most_records: int, kinds: tuple[type[RecordStage
     for file in source.files:
         run = Run(stages, Piece(file, 0, file.size, _BATCH_RECORDS))
         for batch in run:
-            lengths += batch["length"].to_pylist() if isinstance(batch, pa.Table) else []
+            if isinstance(batch, pa.Table):
+                keys = driver_keys(batch)
+                lengths += map(max, keys["length"].to_pylist(), keys["rejected_length"].to_pylist())
             if totals.read + run.records_read >= most_records:
                 break
         totals.add(run.ledger())

@@ -65,7 +65,7 @@ class FrameStage(Stage):
         high, low         the hash of its content
         group, asked      the hashes of its group, and of its user turns
         whole, openings   the hash of its messages, and those of the shorter chats that open it
-        rows, tokens      its size, of which `trained` tokens are trained
+        rows, tokens      its size, with both sides of a pair, of which `trained` tokens are trained
         pin               the `Pin` that it came with, and after the split the one that holds
         val               whether it is on the validation side
         copies            how often it is written

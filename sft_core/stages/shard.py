@@ -11,11 +11,11 @@ import pyarrow as pa
 from sft_core import progress
 from sft_core.data.hashing import key_of
 from sft_core.data.rows import Int32
-from sft_core.data.schema import examples_of, with_defaults, with_examples, with_origin
+from sft_core.data.schema import examples_of, with_examples, with_optional_columns, with_origin
 from sft_core.data.targets import with_context
 from sft_core.store import remote
 from sft_core.store.cache import CachedBatch, read_batch, read_json, write_json
-from sft_core.store.manifest import Shard
+from sft_core.store.manifest import Shard, SplitCounts
 from sft_core.store.row_hashes import hash_rows, write_hashes
 from sft_core.store.shards import ShardNote, block_tokens, serialize
 from sft_core.store.storage import Store
@@ -33,7 +33,10 @@ class Slice(NamedTuple):
     rows: Int32
     """Their places in the batch, in rising order."""
     lengths: Int32
-    trained_tokens: int
+    """Of both sides, for pairs."""
+    counts: SplitCounts
+    longest_row: int
+    has_weights: bool
     key: tuple[str, ...]
     """Names their content."""
     context: Int32
@@ -86,7 +89,7 @@ def write_shard(job: ShardJob) -> Written:
         def tables() -> Iterator[pa.Table]:
             for table in (table for piece in job.slices for table in read_slice(store, piece)):
                 hashes.append(hash_rows(examples_of(table)))
-                yield with_defaults(table, job.optional_columns)
+                yield with_optional_columns(table, job.optional_columns)
 
         lengths = np.concatenate([piece.lengths for piece in job.slices])
         shard, data = serialize(

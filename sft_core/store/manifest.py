@@ -1,9 +1,10 @@
 """The manifest of a version, `latest.json` and tags, and how they are read. docs/format.md describes them."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from sft_core.data.examples import Kind
 from sft_core.errors import DamagedError, SftError, check_format
@@ -11,6 +12,8 @@ from sft_core.store.sealed import unseal
 from sft_core.store.storage import Store
 
 FORMAT = 1
+FORMAT_WITH_COLUMNS = 2
+"""Of a manifest whose shards have an optional column, without which their rows would mean something else."""
 LATEST = "latest.json"
 VERSION_PATTERN = "[0-9a-f]{16}"
 TAG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
@@ -59,6 +62,16 @@ class SplitCounts(BaseModel):
     rows: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    """With `tokens`, of both sides of pairs."""
+    longer_chosen: int | None = Field(default=None, exclude_if=lambda count: count is None)
+    """Of pairs: how many have more scored tokens on the chosen side. None with no pair."""
+    desirable: int | None = Field(default=None, exclude_if=lambda count: count is None)
+    """Of labelled rows: how many are good. None with no such row."""
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        counts = {name: [n for part in parts if (n := getattr(part, name)) is not None] for name in cls.model_fields}
+        return cls(**{name: sum(found) for name, found in counts.items() if found})
 
 
 class Example(BaseModel):
@@ -174,10 +187,11 @@ class TokenizerInfo(BaseModel):
 class Manifest(Counts):
     format: int = FORMAT
     version: str
-    kind: Kind = "sft"
+    kind: Kind = Field(default="sft", exclude_if=lambda kind: kind == "sft")
     recipe: dict[str, Any]
     max_length: int
     longest_row: int
+    """Of pairs, the longest side."""
     inputs: list[Input]
     tokenizer: TokenizerInfo
     shards: list[Shard]
@@ -322,7 +336,7 @@ def parse(store: Store, name: str, data: bytes | None, model: type[Stored]) -> S
         return None
     try:
         values = unseal(data, required=False)
-        check_format(values["format"], FORMAT, store.url(name))
+        check_format(values["format"], FORMAT_WITH_COLUMNS if model is Manifest else FORMAT, store.url(name))
         return model.model_validate(values)
     except (ValueError, KeyError):
         raise _damaged(store, name, "damaged") from None

@@ -56,7 +56,7 @@ def serialize(
         for group in chain([first], groups):
             start = sink.tell()
             writer.write_table(group, row_group_size=len(group))
-            extents.append((start, sink.tell(), group["length"].to_numpy()))
+            extents.append((start, sink.tell()))
     data = sink.getvalue()
     view = memoryview(data)
     blocks = [
@@ -68,7 +68,7 @@ def serialize(
             tokens=int(sizes.sum()),
             packs=len(pack(sizes, max_length)),
         )
-        for start, end, sizes in extents
+        for (start, end), sizes in zip(extents, np.split(lengths, np.cumsum(block_rows)[:-1]), strict=True)
     ]
     end = extents[-1][1]
     footer = Span(offset=end, size=len(data) - end, checksum=checksum(view[end:]))

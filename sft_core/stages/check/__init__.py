@@ -15,6 +15,8 @@ from sft_core.stages.check import patterns
 from sft_core.stages.check.repetition import find_echo, find_loop
 
 SECRET = "secret"
+_FAULTS_OF_ANSWERS = ("loop", "echo", "refusal", "html")
+"""A rejected or undesirable answer is there to show such faults."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,11 @@ def _findings(records: list[Record]) -> dict[int, dict[str, str]]:
     found: dict[int, dict[str, str]] = defaultdict(dict)
     encoded = []
     for index, record in enumerate(records):
-        prompt, has_extras, texts = "", bool(record.tools or record.columns or record.template_kwargs), []
+        prompt, has_extras, texts = (
+            "",
+            bool(record.tools or record.columns or record.template_kwargs or record.rejected),
+            [],
+        )
         for message in record.messages:
             text = message.content
             texts.append(text.encode())
@@ -67,7 +73,9 @@ def _findings(records: list[Record]) -> dict[int, dict[str, str]]:
         encoded.append(b"\0".join(texts))
     for index, check, excerpt in _patterns(records, encoded):
         found[index].setdefault(check, excerpt)
-    for checks in found.values():
+    for index, checks in found.items():
+        for check in _FAULTS_OF_ANSWERS if records[index].desirable is False else ():
+            checks.pop(check, None)
         if SECRET in checks:  # Text beside a key may be its password, or the other half of it.
             checks.update(dict.fromkeys(checks.keys() - {SECRET}, "not shown, since it holds a secret"))
     return dict(sorted(found.items()))
@@ -91,7 +99,8 @@ def _patterns(records: list[Record], encoded: list[bytes]) -> Iterator[tuple[int
 
 
 def _extras(record: Record) -> str:
-    """Its reasoning, calls, tools, variables and further columns, as one text."""
-    items = [item for message in record.messages for item in (message.extra or {}).values()] + (record.tools or [])
+    """Its reasoning, calls, tools, variables, further columns and rejected answer, as one text."""
+    items = [item for message in record.all_messages for item in (message.extra or {}).values()] + (record.tools or [])
+    items += [message.content for message in record.rejected or ()]
     items += [*(record.template_kwargs or {}).values(), *filter(None, (record.columns or {}).values())]
     return "\n".join(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in items)

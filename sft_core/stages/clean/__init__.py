@@ -14,7 +14,7 @@ from sft_core.config.recipe import TrainOn
 from sft_core.data.advice import Advice
 from sft_core.data.hashing import key_of
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import LINE_END, Message, Record
+from sft_core.data.records import EQUAL_ANSWERS, LINE_END, Message, Record
 from sft_core.data.targets import folded
 from sft_core.errors import RecordError
 from sft_core.stages.base import RecordStage
@@ -42,6 +42,7 @@ _GREETING = re.compile(
 @dataclass(frozen=True)
 class Clean(RecordStage):
     name = "clean"
+    by_design = (EQUAL_ANSWERS,)
 
     strip: Sequence[str]
     max_chars: int | None = None
@@ -67,6 +68,8 @@ class Clean(RecordStage):
                         remove_leftovers(record, self.leftovers, ledger)
                     if record.kind == "chat":
                         self._chat(record, ledger)
+                        if record.rejected:
+                            self._rejected(record, record.rejected, ledger)
                     elif record.kind == "text":
                         self._text(record, ledger)
                     elif record.kind == "parallel":
@@ -97,13 +100,8 @@ class Clean(RecordStage):
         is_prompted = self.train_on == "everything" and all(message.role != "user" for message in messages)
         last_answer, has_unprompted_answer = -1, False
         for index, message in enumerate(messages):
-            if message.spans:
-                message.spans = [(stripped(piece, self.strip, ledger), train) for piece, train in message.spans]
-                message.content = "".join(piece for piece, _ in message.spans)
-            message.content = text = stripped(message.content, self.strip, ledger)
-            if message.extra:
-                self._strip_reasoning(message.extra, ledger)
-            is_blank = not text or text.isspace()
+            self._strip(message, ledger)
+            is_blank = not message.content or message.content.isspace()
             if not message.train:
                 # A system prompt can prompt an answer, but cannot stand in for a question that is there and empty.
                 if not is_blank or (index == 1 and message.role == "user"):
@@ -123,8 +121,24 @@ class Clean(RecordStage):
             ledger.drop_part(record, "trailing_messages", detail)
             del messages[last_answer + 1 :]
 
-    def _strip_reasoning(self, extra: dict[str, str], ledger: Ledger) -> None:
-        if "reasoning_content" in extra:
+    def _rejected(self, record: Record, rejected: list[Message], ledger: Ledger) -> None:
+        for message in rejected:
+            self._strip(message, ledger)
+            if message.train and not (message.content.strip() or message.calls_tools):
+                raise RecordError("empty_answer", "the rejected answer is empty. Fill it in, or remove the record.")
+        if trailing := next(count for count, message in enumerate(reversed(rejected)) if message.train):
+            ledger.drop_part(record, "trailing_messages", f"{trailing} message(s) come after the rejected answer.")
+            del rejected[-trailing:]
+        chosen, other = ([(m.role, m.content, m.extra) for m in answer] for answer in record.answers)
+        if chosen == other:
+            raise RecordError(EQUAL_ANSWERS, "the chosen and the rejected answer are the same.")
+
+    def _strip(self, message: Message, ledger: Ledger) -> None:
+        if message.spans:
+            message.spans = [(stripped(piece, self.strip, ledger), train) for piece, train in message.spans]
+            message.content = "".join(piece for piece, _ in message.spans)
+        message.content = stripped(message.content, self.strip, ledger)
+        if (extra := message.extra) and "reasoning_content" in extra:
             extra["reasoning_content"] = stripped(extra["reasoning_content"], self.strip, ledger)
 
     def _text(self, record: Record, ledger: Ledger) -> None:
@@ -170,15 +184,15 @@ class Clean(RecordStage):
     def _digest(self, record: Record, ledger: Ledger) -> bytes:
         """The hashes of the content, the group and the user turns. With no such turn, all the text stands for them.
 
-        Sides and samples follow from the first two, so what they hash can never change.
+        Sides and samples follow from the first two, so what they hash can never change. A weight is no content.
         """
         messages = record.messages
         if record.kind == "text":
             content: object = [("fragment" if record.is_cut_short else "text", messages[0].content, True, None)]
         else:
-            content = record.tokens or [
-                (m.role, m.spans or m.content, m.train, m.extra and _dump(m.extra)) for m in messages
-            ]
+            content = record.tokens or _content(messages)
+        if record.is_preference:
+            content = content, _content(record.rejected or []), record.desirable
         prompt: object = record.kind == "parallel" and self._prompt_key
         if record.languages or record.template_kwargs:
             prompt = [prompt, record.languages, _dump(record.template_kwargs)]
@@ -195,7 +209,7 @@ def _invalid_encoding(record: Record, ledger: Ledger) -> RecordError:
     """Accents stand alone among Latin letters, and the bytes of other scripts come in runs."""
     ledger.counts[_INVALID_ENCODING] += 1
     detail = "the text is not valid Unicode. Name a legacy encoding with --encoding."
-    runs = [run for message in record.messages for run in _BAD_BYTES.findall(message.content)]
+    runs = [run for message in record.all_messages for run in _BAD_BYTES.findall(message.content)]
     if runs and max(map(len, runs)) <= 2 and not _NOT_IN_CP1252.search("".join(runs)):
         advice = Advice("If the file comes from Windows in a Western language", {"encoding": "cp1252"})
         ledger.advice[detail := f"{detail} {advice}"] = [advice]
@@ -204,8 +218,12 @@ def _invalid_encoding(record: Record, ledger: Ledger) -> RecordError:
     return RecordError(_INVALID_ENCODING, detail)
 
 
+def _content(messages: list[Message]) -> list[object]:
+    return [(m.role, m.spans or m.content, m.train, m.extra and _dump(m.extra)) for m in messages]
+
+
 def _asked(record: Record) -> list[str]:
-    messages = record.messages
+    messages = record.history if record.is_preference else record.messages
     if record.as_read:
         return [record.as_read[0]]
     return [m.content for m in messages if m.role == "user"] or [m.content for m in messages]

@@ -77,7 +77,7 @@ def usual_leftovers(totals: Ledger, handled: Sequence[str]) -> tuple[Leftover, .
 
 
 def remove_leftovers(record: Record, leftovers: Sequence[Leftover], ledger: Ledger) -> None:
-    for message in record.messages if record.kind in ("chat", "text") else ():
+    for message in record.all_messages if record.kind in ("chat", "text") else ():
         part = "text" if record.kind == "text" else {"user": "prompt", "assistant": "answer"}.get(message.role)
         for leftover in leftovers:
             if leftover.part == part and not message.spans:

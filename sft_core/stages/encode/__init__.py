@@ -8,15 +8,18 @@ from typing import Any, Self
 import pyarrow as pa
 
 from sft_core.config.recipe import Overlong, TrainOn
+from sft_core.data.examples import Kind
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import Record
+from sft_core.data.records import EQUAL_ANSWERS, Record
 from sft_core.data.schema import row_table
 from sft_core.data.targets import Targets
 from sft_core.stages.base import RecordStage
 from sft_core.stages.encode import findings
 from sft_core.stages.encode.encoder import Encoder, Limits
+from sft_core.stages.encode.preferences import preference_table
 from sft_core.stages.encode.tokenizer import SavedTokenizer, load_encoder
 from sft_core.stages.encode.tokens.controls import Controls
+from sft_core.stages.encode.weights import with_weights
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,10 @@ class EncoderStage(RecordStage):
 @dataclass(frozen=True)
 class Encode(EncoderStage):
     name = "encode"
+    by_design = (EQUAL_ANSWERS,)
 
     pretemplated: bool | None
+    kind: Kind = "sft"
 
     def run(self, batches: Iterable[list[Record]], ledger: Ledger) -> Iterator[pa.Table]:
         engine = self.encoder.engine
@@ -48,11 +53,18 @@ class Encode(EncoderStage):
         spelled = Controls(() if self.pretemplated else self.tokenizer.chat_format.unused_tokens)
         for records in batches:
             writable = findings.writable(records, engine, self.train_on == "everything", ledger)
-            rows, owners, hashes = self.encoder(writable, ledger, bool(self.pretemplated))
-            ledger.counts[findings.TOKENS] += len(rows.tokens)
             if spelled.tokens:
                 findings.count_spelled_tokens(writable, spelled, ledger)
-            yield row_table(rows.examples(), owners, Targets(hashes, self.encoder.targets.sizes(rows)), rows.seams)
+            if self.kind == "sft":
+                yield self._table(writable, ledger)
+            else:
+                yield preference_table(self.encoder, self.kind, writable, ledger)
+
+    def _table(self, records: list[Record], ledger: Ledger) -> pa.Table:
+        rows, owners, hashes = self.encoder(records, ledger, bool(self.pretemplated))
+        ledger.counts[findings.TOKENS] += len(rows.tokens)
+        targets = Targets(hashes, self.encoder.targets.sizes(rows))
+        return row_table(with_weights(rows, owners), owners, targets, rows.seams)
 
     def revised(self, totals: Ledger) -> Self:
         findings.check_spelled_tokens(totals, self.tokenizer.chat_format)

@@ -24,9 +24,10 @@ from sft_core.stages.encode.templates.layout import WARNING, Layout
 from sft_core.stages.encode.templates.piece_layout import PieceLayout
 from sft_core.stages.encode.tokens.engine import Engine
 from sft_core.stages.encode.tokens.resolve import ChatFormat
+from sft_core.stages.encode.weights import with_message_weights
 
 _MANY_MESSAGES = 64
-_RAISE_LIMIT = "Raise --max-length."
+RAISE_LIMIT = "Raise --max-length."
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Encoded(NamedTuple):
 
 class Encoder:
     def __init__(self, engine: Engine, chat_format: ChatFormat, limits: Limits, fast: bool = True) -> None:
-        self.engine, self._chat_format, self._limits, self._fast = engine, chat_format, limits, fast
+        self.engine, self._chat_format, self.limits, self._fast = engine, chat_format, limits, fast
         bos = chat_format.specials.bos
         self._bos = ~np.array([engine.token_id(bos)] if bos else [], np.int32)
         self._eos = np.array([engine.token_id(chat_format.specials.eos)], np.int32)
@@ -55,7 +56,7 @@ class Encoder:
     @cached_property
     def layout(self) -> Layout[Any]:
         """Made on first use, since plain text needs no template. Parallel text without one is laid out bare."""
-        chat_format, everything = self._chat_format, self._limits.train_on == "everything"
+        chat_format, everything = self._chat_format, self.limits.train_on == "everything"
         if chat_format.jinja:
             renderers, stops = compile_templates(
                 chat_format.jinja, self.engine.added, chat_format.specials, chat_format.stops
@@ -89,12 +90,12 @@ class Encoder:
     def _chats(self, records: list[Record], ledger: Ledger) -> Encoded:
         if not records:
             return Encoded(Rows.concat([]), [], [])
-        self._check_template(records, ledger)
+        self.check_template(records, ledger)
         notes: list[Notes] = [{} for _ in records]
         drafts, counts, too_long = self._draft(records, notes, ledger)
         rows = self.layout.tokenize(drafts)
         first_row = offsets_of(counts)  # [records + 1]
-        long_rows = np.flatnonzero(rows.lengths > self._limits.max_length)
+        long_rows = np.flatnonzero(rows.lengths > self.limits.max_length)
         too_long.update((np.searchsorted(first_row, long_rows, "right") - 1).tolist())
 
         changes: dict[tuple[int, int], Rows] = {}
@@ -112,10 +113,11 @@ class Encoder:
         for (first, last), own in reversed(fitted_drafts):
             drafts[first:last] = own
         self._count_repeats(rows, [span for span in _several(first_row) if span not in changes], ledger)
-        _list_notes(records, notes, ledger)
+        list_notes(records, notes, ledger)
         owners = [record for record, count in zip(records, counts, strict=True) for _ in range(count)]
         hashes = list(map(self.targets.hashes, map(self.layout.parts, drafts), owners))
-        encoded = Encoded(rows.splice(changes) if changes else rows, owners, hashes)
+        rows = with_message_weights(rows.splice(changes) if changes else rows, drafts, owners, self.layout)
+        encoded = Encoded(rows, owners, hashes)
         has_spans = any(message.spans for record in records for message in record.messages)
         return self._with_span_masks(encoded, ledger) if has_spans else encoded
 
@@ -139,19 +141,19 @@ class Encoder:
 
     def _token_rows(self, records: list[Record], ledger: Ledger) -> Encoded:
         """Each is a row as it is. Only one that is all trained can be split, as a text is."""
-        kept, owners, hashes, limit = [], [], [], self._limits.max_length
+        kept, owners, hashes, limit = [], [], [], self.limits.max_length
         for record in records:
             tokens, notes = np.array(record.tokens, np.int32), Notes()
             rows = Rows.of(tokens, [len(tokens)])
             try:
-                if len(tokens) > limit and self._limits.overlong == "split" and tokens[1:].min() >= 0:
+                if len(tokens) > limit and self.limits.overlong == "split" and tokens[1:].min() >= 0:
                     rows = Rows.of(tokens, list(map(len, overlong.windows(tokens, limit))))
                 elif len(tokens) > limit:
                     rows = self._cut_or_drop(rows, notes)[0]
             except RecordError as error:
                 ledger.reject(record, error)
                 continue
-            _list_notes([record], [notes], ledger)
+            list_notes([record], [notes], ledger)
             kept.append(rows)
             owners += [record] * len(rows)
             hashes += self._hashes_by_mask(rows, record)
@@ -164,7 +166,7 @@ class Encoder:
         self, records: list[Record], notes: list[Notes], ledger: Ledger
     ) -> tuple[list[Any], list[int], set[int]]:
         """The rows as text, how many each record has, and the records that are left to be cut."""
-        layout, limits = self.layout, self._limits
+        layout, limits = self.layout, self.limits
         drafts: list[Any] = []
         counts, too_long = [], set()
         for index, record in enumerate(records):
@@ -186,7 +188,7 @@ class Encoder:
         self, record: Record, rows: Rows, drafts: list[Any], notes: Notes, ledger: Ledger
     ) -> tuple[Rows, list[Any]]:
         """The rows that take the place of these, with their drafts."""
-        limits = self._limits
+        limits = self.limits
         if limits.overlong != "split":
             cut = self._cut_or_drop(rows, notes)
             return Rows.concat(list(cut.values())), [drafts[index] for index in cut]
@@ -196,10 +198,10 @@ class Encoder:
             record.messages, length, limits.max_length, limits.max_history, keep_history
         )
         if not pieces:
-            raise RecordError("too_long", f"no answer fits {limits.max_length} tokens with its prompt. {_RAISE_LIMIT}")
+            raise RecordError("too_long", f"no answer fits {limits.max_length} tokens with its prompt. {RAISE_LIMIT}")
         if dropped:
             numbers = ", ".join(str(index + 1) for index in dropped)
-            detail = f"message(s) {numbers} do not fit {limits.max_length} tokens with their prompt. {_RAISE_LIMIT}"
+            detail = f"message(s) {numbers} do not fit {limits.max_length} tokens with their prompt. {RAISE_LIMIT}"
             answers = sum(message.train for message in record.messages)
             ledger.drop_part(record, "answer_too_long", detail, share=len(dropped) / answers)
         by_piece = [self.layout.draft(piece, record.tools, notes, record.template_kwargs) for piece in pieces]
@@ -220,12 +222,12 @@ class Encoder:
         return int(repeated)
 
     def _cut_or_drop(self, rows: Rows, notes: Notes) -> dict[int, Rows]:
-        limit, length = self._limits.max_length, rows.lengths.max()
-        if self._limits.overlong != "truncate":
-            raise RecordError("too_long", f"it has {length} tokens, over the limit of {limit}. {_RAISE_LIMIT}")
+        limit, length = self.limits.max_length, rows.lengths.max()
+        if self.limits.overlong != "truncate":
+            raise RecordError("too_long", f"it has {length} tokens, over the limit of {limit}. {RAISE_LIMIT}")
         cut = overlong.truncate(rows, limit)
         if not cut:
-            raise RecordError("too_long", f"the prompt alone fills the limit of {limit} tokens. {_RAISE_LIMIT}")
+            raise RecordError("too_long", f"the prompt alone fills the limit of {limit} tokens. {RAISE_LIMIT}")
         notes["truncated"] = f"cut from {length} tokens to {limit}."
         return cut
 
@@ -234,7 +236,7 @@ class Encoder:
         if not records:
             return Encoded(Rows.concat([]), [], [])
         ids = self.engine.ids([record.messages[0].content for record in records], as_text=not pretemplated)
-        size = self._limits.max_length - len(self._bos)
+        size = self.limits.max_length - len(self._bos)
         rows, owners = [], []
         for index, record in enumerate(records):
             tokens, has_ended = self._pretemplated(ids[index], record, ledger) if pretemplated else (ids[index], False)
@@ -244,7 +246,7 @@ class Encoder:
             try:
                 if len(tokens) + len(self._bos) < 2:
                     raise RecordError("empty_text", "the text is too short to train on.")
-                if len(tokens) <= size or self._limits.overlong == "split":
+                if len(tokens) <= size or self.limits.overlong == "split":
                     found = [np.concatenate([self._bos, window]) for window in overlong.windows(tokens, size)]
                 else:
                     whole = np.concatenate([self._bos, tokens])
@@ -266,7 +268,7 @@ class Encoder:
         has_bos = len(self._bos) and len(ids) and ids[0] == ~self._bos[0]
         return ids[1:] if has_bos else ids, text.rstrip().endswith(specials.controls)
 
-    def _check_template(self, records: list[Record], ledger: Ledger) -> None:
+    def check_template(self, records: list[Record], ledger: Ledger) -> None:
         if isinstance(self.layout, JinjaLayout):
             if doubt := self.layout.doubt_about_stop():
                 ledger.warn(doubt)
@@ -276,7 +278,7 @@ class Encoder:
             ledger.warn("the tokenizer has no chat template, so parallel text is laid out with `vanilla`.")
 
 
-def _list_notes(records: list[Record], notes: list[Notes], ledger: Ledger) -> None:
+def list_notes(records: list[Record], notes: list[Notes], ledger: Ledger) -> None:
     for record, noted in compress(zip(records, notes, strict=True), notes):
         if warning := noted.pop(WARNING, None):
             ledger.warn(warning)

@@ -23,7 +23,7 @@ _STRIP_OR_CHANGE = "Remove such characters with strip, or use another tokenizer.
 def count_spelled_tokens(records: list[Record], tokens: Controls, ledger: Ledger) -> None:
     """`tokens` are special tokens that no template writes, such as those that the user added."""
     for record in records:
-        answers = "\n".join(message.content for message in record.messages if message.train)
+        answers = "\n".join(message.content for message in record.all_messages if message.train)
         if record.kind != "tokens" and tokens.occur_in(answers):
             ledger.counts.update({_SPELLED + token for token in tokens.pattern.findall(answers)})
 
@@ -56,12 +56,12 @@ def spelled_token_warnings(totals: Ledger) -> Iterator[str]:
 
 def writable(records: list[Record], engine: Engine, everything: bool, ledger: Ledger) -> list[Record]:
     """Rejects those whose trained text would lose a visible character. Other lost characters are counted."""
-    if not engine.may_lose_text(_text_of(message) for record in records for message in record.messages):
+    if not engine.may_lose_text(_text_of(message) for record in records for message in record.all_messages):
         return records
     can_write, kept = cache(engine.can_write), []
     for record in records:
         lost, visible = Counter[str](), list[str]()
-        for message in record.messages:
+        for message in record.all_messages:
             found = {c: n for c, n in Counter(_text_of(message)).items() if c not in " \t\r\n" and not can_write(c)}
             lost.update(found)
             if message.train or (everything and message.role != "assistant"):

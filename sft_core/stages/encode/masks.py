@@ -1,6 +1,7 @@
 """Masks that do not follow the turns of a chat: the spans of an answer, and the labels of a row of ids."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -39,7 +40,7 @@ def mask_spans(rows: Rows, messages: list[Message], decoder: tokenizers.Tokenize
     context, target = (np.r_[0, np.cumsum(flags)] for flags in (is_context, is_visible & ~is_context))
     is_masked = (context[ends] > context[starts]) & (target[ends] == target[starts])
     tokens[trained[is_masked]] ^= -1
-    return Rows(tokens, rows.offsets, rows.seams)
+    return replace(rows, tokens=tokens)
 
 
 def _untrained_spans(text: str, answers: list[Message]) -> Iterator[tuple[int, int]]:

@@ -24,10 +24,10 @@ def split_chat(
     lead = next(index for index, message in enumerate(messages) if message.role != "system")
     system_indexes = [index for index, message in enumerate(messages) if message.role == "system"]
     piece = partial(_piece, messages, system_indexes, keep_history)
-    openings, dropped = [lead], []
+    openings, starts, dropped = [lead], set(exchange_starts(messages)), []
     answers_by_opening: dict[int, list[int]] = {}
     for index, message in enumerate(messages[lead:], lead):
-        if message.role == "user" and index > lead and messages[index - 1].role != "user":
+        if index > lead and index in starts:
             openings.append(index)
         if not message.train:
             continue
@@ -44,6 +44,12 @@ def split_chat(
         else:
             dropped.append(index)
     return [piece(opening, answers) for opening, answers in answers_by_opening.items()], dropped
+
+
+def exchange_starts(messages: list[Message]) -> list[int]:
+    """Where a piece of a chat can open: at a user turn that follows none."""
+    roles = [message.role for message in messages]
+    return [index for index, role in enumerate(roles) if role == "user" and (not index or roles[index - 1] != "user")]
 
 
 def _within(openings: list[int], size: Callable[[int], int], limit: int) -> list[int]:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from sft_core.data.examples import Examples, Ragged
 from sft_core.data.marked import TOKENS, expand
-from sft_core.data.rows import Int32, Int64, offsets_of
+from sft_core.data.rows import Float32, Int32, Int64, offsets_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,8 @@ class Rows:
     """[rows + 1], from 0."""
     seams: Int32
     """[rows]: trained tokens that begin before their answer does."""
+    weights: Float32 | None = None
+    """[tokens]: that of each one's message. None if all are 1."""
 
     @classmethod
     def of(cls, tokens: Int32, lengths: ArrayLike) -> "Rows":
@@ -28,11 +30,16 @@ class Rows:
     def concat(cls, parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        empty = np.zeros(0, np.int32)
+        empty, weights = np.zeros(0, np.int32), None
+        if any(part.weights is not None for part in parts):
+            weights = np.concatenate(
+                [np.ones(len(p.tokens), np.float32) if p.weights is None else p.weights for p in parts]
+            )
         return cls(
             np.concatenate([empty, *(part.tokens for part in parts)]),
             offsets_of(np.concatenate([empty, *(part.lengths for part in parts)])),
             np.concatenate([empty, *(part.seams for part in parts)]),
+            weights,
         )
 
     def __len__(self) -> int:
@@ -50,7 +57,9 @@ class Rows:
 
     def slice(self, first: int, last: int) -> "Rows":
         offsets = self.offsets[first : last + 1]
-        return Rows(self.tokens[offsets[0] : offsets[-1]], offsets - offsets[0], self.seams[first:last])
+        start, end = offsets[0], offsets[-1]
+        weights = None if self.weights is None else self.weights[start:end]
+        return Rows(self.tokens[start:end], offsets - start, self.seams[first:last], weights)
 
     def splice(self, changes: Mapping[tuple[int, int], "Rows"]) -> "Rows":
         """Replace ranges of rows, given as (first, last) in rising order. An empty range inserts."""

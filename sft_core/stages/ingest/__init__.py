@@ -25,7 +25,7 @@ from sft_core.stages.ingest.files.marked_splits import HELD_OUT
 from sft_core.stages.ingest.formats.readers import Reader, ReadOptions
 from sft_core.stages.ingest.objects import Found, Objects
 from sft_core.stages.ingest.paths import has_path, value_at
-from sft_core.stages.ingest.schemas import choices, rendered, unused_content
+from sft_core.stages.ingest.schemas import choices, rendered, unused_content, weights
 from sft_core.stages.ingest.schemas.labels import UNDESIRABLE, labels_that_are_classes
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.schemas.options import MapOptions
@@ -129,6 +129,14 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
         )
         if learnt != self:
             return learnt
+        for key, count in weights.unnamed_weights(evidence):
+            raise AmbiguousError(
+                f'"{key}" is neither 0 nor 1 in {count:,} record(s), and no setting says what it weighs.',
+                [
+                    Advice("If it is each record's weight in the loss", {"loss_weight": key}),
+                    Advice("If it is not", {"ignore": [*(self.ignore or ()), key]}),
+                ],
+            )
         if needed := dict(unused_content.needed_fields(evidence)):
             raise self._needs_fields(needed, totals)
         languages.check_turns(evidence)

@@ -75,5 +75,6 @@ def _reader(source: Source, file: InputFile) -> Ingest:
         "transform": None if source.transform is None else UserFunction.of(source.transform),
         "ignore": [*(source.ignore or ()), *ALIASES["desirable"], *ALIASES["choices"], *ALIASES["media"]],
         "keep": (),
+        "loss_weight": None,
     }
     return _Questions(**{f.name: settings[f.name] for f in dataclasses.fields(Ingest) if f.name in settings})

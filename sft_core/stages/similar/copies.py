@@ -3,6 +3,7 @@
 Most of a record may be context that many records share: a document, an instruction, a list of tools. So being similar
 as a whole proves little. A copy gives the same answer to the same question, at every turn:
 
+- An answer that is good in one record and bad in the other is not the same.
 - The same answer is an equal one, or a long one with slips that do not follow from a change in the prompt.
 - The same question has only slips, in its body, or has changes that are small beside a long answer that is the same.
 """
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.data.rows import Int64, offsets_of
-from sft_core.data.words import ANSWER, ASKED, CALL, DIALOGUE, SYSTEM, Hashes, Words
+from sft_core.data.words import ANSWER, ASKED, BAD, CALL, DIALOGUE, SYSTEM, Hashes, Words
 from sft_core.stages.similar.shingles import SIZE, Shingles, exact_keys, is_in
 
 _LABEL, _LONG_ANSWER, _UNMISTAKABLE_ANSWER = 3, 20, 60
@@ -153,6 +154,8 @@ def _teaches_the_same(record: Compared, kept: Compared, threshold: float) -> boo
         return False
     other_prompts = []
     for (prompt, answer), (kept_prompt, kept_answer) in zip(record.exchanges, kept.exchanges, strict=False):
+        if (answer.kind ^ kept_answer.kind) & BAD:
+            return False
         is_same_prompt, evidence = prompt.equals(kept_prompt), record.evidence(answer)
         if not is_same_prompt and prompt.words and kept_prompt.words:
             other_prompts.append((prompt, kept_prompt))

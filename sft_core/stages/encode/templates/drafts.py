@@ -31,8 +31,13 @@ _NOT_SERVED = (
 )
 
 
-class Escaped(list[str]):
-    """The parts of a row that holds stand-ins for typed control tokens."""
+class Annotated(list[str]):
+    """The parts of a row, where they do not say all."""
+
+    def __init__(self, parts: Parts, is_escaped: bool, by_weight: dict[float, Parts]) -> None:
+        """`is_escaped`: it holds stand-ins for typed control tokens. `Layout.by_weight` explains the other."""
+        super().__init__(parts)
+        self.is_escaped, self.by_weight = is_escaped, by_weight
 
 
 class Drafter:
@@ -57,7 +62,7 @@ class Drafter:
         )
         rows, found = self._in_best_form(turns)
         notes |= found
-        return [Escaped(parts) for parts in rows] if turns.has_stand_ins else rows
+        return rows
 
     def _in_best_form(self, turns: Turns) -> tuple[list[Parts], Notes]:
         """The first that works, unless it drops reasoning that a later one keeps. Those that lose a part come last."""
@@ -119,8 +124,21 @@ class Drafter:
                 edges = self._all_but_context(turns, row[0], notes)
             else:
                 edges = [edge for turn in reversed(row) for span in turn.spans for edge in span]
-            drafts.append([row[0].text[start:end] for start, end in pairwise([0, *edges, len(row[0].text)])])
+            by_weight = {weight: _draft(turns, row, own, {}) for weight, own in self._weighted(turns, row).items()}
+            drafts.append(_draft(turns, row, edges, by_weight))
         return drafts
+
+    def _weighted(self, turns: Turns, row: Row) -> dict[float, list[int]]:
+        """The edges of the answers of each weight other than 1."""
+        last, found = row[0], row[::-1]
+        if self._everything:
+            earlier = (index for index, said in enumerate(turns.messages[: last.message]) if said.weight != 1)
+            found = [*(_in_row(turns, index, last) for index in earlier), last]
+        edges: dict[float, list[int]] = {}
+        for turn in found:
+            if (weight := turns.messages[turn.message].weight) != 1:
+                edges.setdefault(weight, []).extend(edge for span in turn.spans for edge in span)
+        return edges
 
     def _check_row(self, turns: Turns, row: Row, notes: Notes) -> None:
         last, targets = row[0], {turn.message for turn in row}
@@ -140,12 +158,23 @@ class Drafter:
             if said.train:
                 checks.check_answer(said, last.text, notes)
             elif said.role == "assistant" and index:
-                turn = turns.in_row(turns[index], last)
-                if turn is None:
-                    detail = "this template rewrites history, so weight 0 needs --train-on all-turns."
-                    raise RecordError("template_error", detail)
+                turn = _in_row(turns, index, last)
                 edges += [turn.start, turn.end]
         return [*edges, last.end]
+
+
+def _draft(turns: Turns, row: Row, edges: list[int], by_weight: dict[float, Parts]) -> Parts:
+    parts = [row[0].text[start:end] for start, end in pairwise([0, *edges, len(row[0].text)])]
+    return Annotated(parts, turns.has_stand_ins, by_weight) if turns.has_stand_ins or by_weight else parts
+
+
+def _in_row(turns: Turns, index: int, last: Turn) -> Turn:
+    """For an answer with a weight of its own, where everything is trained."""
+    if turn := turns.in_row(turns[index], last):
+        return turn
+    said = turns.messages[index]
+    detail = f"this template rewrites history, so weight {said.weight * said.train:g} needs --train-on all-turns."
+    raise RecordError("template_error", detail)
 
 
 def _check_turn(said: Said, turn: Turn, notes: Notes) -> None:

@@ -27,6 +27,7 @@ class Said:
     as_typed: str | None = None
     """Its thought and text, if they came as one text with a <think> block."""
     other: dict[str, Any] = field(default_factory=dict)
+    weight: float = 1.0
 
     @classmethod
     def of(cls, message: Message, typed: Controls) -> "Said":
@@ -36,10 +37,10 @@ class Said:
         space, _, rest = message.content.partition("<think>")
         inside, closer, text = rest.partition("</think>")
         if role != "assistant" or thought or space.strip() or not closer:
-            return cls(role, typed.escape(message.content), message.train, thought, calls, None, other)
+            return cls(role, typed.escape(message.content), message.train, thought, calls, None, other, message.weight)
         thought, text = typed.escape(inside), typed.escape(text)
         as_typed = f"{space}<think>{thought}</think>{text}"
-        return cls(role, text.lstrip("\n"), message.train, thought.strip("\n"), calls, as_typed, other)
+        return cls(role, text.lstrip("\n"), message.train, thought.strip("\n"), calls, as_typed, other, message.weight)
 
     def without_thought(self) -> "Said":
         return replace(self, thought=None, as_typed=None)

@@ -8,7 +8,7 @@ from sft_core.config.template import Specials
 from sft_core.data.records import Message, Notes, Tools, Variables
 from sft_core.errors import SftError
 from sft_core.stages.encode.rows import Rows
-from sft_core.stages.encode.templates.drafts import Drafter, Escaped
+from sft_core.stages.encode.templates.drafts import Annotated, Drafter
 from sft_core.stages.encode.templates.endings import Stops
 from sft_core.stages.encode.templates.jinja import JinjaSource, Renderer
 from sft_core.stages.encode.templates.shapes import Shapes
@@ -60,11 +60,14 @@ class JinjaLayout:
     def parts(self, draft: Parts) -> Parts:
         return draft
 
+    def by_weight(self, draft: Parts) -> dict[float, Parts]:
+        return draft.by_weight if isinstance(draft, Annotated) else {}
+
     def tokenize(self, drafts: Sequence[Parts]) -> Rows:
-        escaped = [index for index, parts in enumerate(drafts) if type(parts) is Escaped]
+        escaped = {n: parts for n, parts in enumerate(drafts) if type(parts) is Annotated and parts.is_escaped}
         if not escaped:
             return self._engine.marked(drafts)
-        rows = self._engine.marked([["-"] if type(parts) is Escaped else parts for parts in drafts])
+        rows = self._engine.marked([["-"] if n in escaped else parts for n, parts in enumerate(drafts)])
         return rows.splice({(n, n + 1): self._engine.marked_escaped(drafts[n], self._typed) for n in escaped})
 
     def doubt_about_stop(self) -> str | None:

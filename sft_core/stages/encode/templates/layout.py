@@ -22,5 +22,8 @@ class Layout(Protocol[Draft]):
     def parts(self, draft: Draft) -> Parts:
         """A row's text, untrained and trained in turn."""
 
+    def by_weight(self, draft: Draft) -> dict[float, Draft]:
+        """For each weight other than 1 in a row: the same row, with only the answers of that weight trained."""
+
     def tokenize(self, drafts: Sequence[Draft]) -> Rows:
         """The rows of many chats at once."""

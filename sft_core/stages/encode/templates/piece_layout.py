@@ -12,8 +12,8 @@ from sft_core.errors import RecordError
 from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.engine import Engine, Parts
 
-Pieces = list[tuple[Piece, bool]]
-"""A row's pieces, each with whether it is trained."""
+Pieces = list[tuple[Piece, float]]
+"""A row's pieces, each with its weight, which is 0 where it is not trained."""
 _USE_JINJA = "Use the model's own template (--template auto) or a Jinja file."
 
 
@@ -35,20 +35,24 @@ class PieceLayout:
         system, chat = (messages[0].content, messages[1:]) if messages[0].role == "system" else (None, messages)
         self._check(system, chat, bool(tools) or any(m.extra and "functions" in m.extra for m in messages), notes)
         exchanges = [(query.content, answer.content) for query, answer in zip(chat[::2], chat[1::2], strict=True)]
-        trained = [answer.train for answer in chat[1::2]]
+        weights = [answer.weight * answer.train for answer in chat[1::2]]
         if self._template.use_history:
-            return [self._row(exchanges, trained, system)]
+            return [self._row(exchanges, weights, system)]
         if len(exchanges) > 1:
             notes["history_dropped"] = "this template keeps no history, so each exchange is a row of its own."
-        return [self._row([pair], [True], system) for pair, train in zip(exchanges, trained, strict=True) if train]
+        return [self._row([pair], [weight], system) for pair, weight in zip(exchanges, weights, strict=True) if weight]
 
     def parts(self, draft: Pieces) -> Parts:
         parts = [""]
-        for piece, is_trained in draft:
-            if is_trained == len(parts) % 2:
+        for piece, weight in draft:
+            if (weight > 0) == len(parts) % 2:
                 parts.append("")
             parts[-1] += piece if isinstance(piece, str) else self._names[piece]
         return parts if len(parts) % 2 else [*parts, ""]
+
+    def by_weight(self, draft: Pieces) -> dict[float, Pieces]:
+        weights = {weight for _, weight in draft} - {0, 1}
+        return {weight: [(piece, own == weight) for piece, own in draft] for weight in weights}
 
     def tokenize(self, drafts: Sequence[Pieces]) -> Rows:
         pieces = [piece for row in drafts for piece, _ in row]
@@ -58,15 +62,15 @@ class PieceLayout:
         place = {piece: index for index, piece in enumerate([*texts, *ids])}
         order = np.array([place[piece] for piece in pieces], np.int64)
         lengths = np.diff(pool.offsets)[order]
-        trained = np.repeat(np.array([train for row in drafts for _, train in row], bool), lengths)
+        trained = np.repeat(np.array([weight for row in drafts for _, weight in row], bool), lengths)
         row_ends = offsets_of(lengths)[offsets_of([len(row) for row in drafts])]
         return Rows.of(mark(gather(pool.tokens, pool.offsets[order], lengths), trained), np.diff(row_ends))
 
-    def _row(self, exchanges: list[tuple[str, str]], trained: list[bool], system: str | None) -> Pieces:
+    def _row(self, exchanges: list[tuple[str, str]], weights: list[float], system: str | None) -> Pieces:
         row: Pieces = []
-        for (prompt, answer), train in zip(self._bound.turns(exchanges, system), trained, strict=True):
+        for (prompt, answer), weight in zip(self._bound.turns(exchanges, system), weights, strict=True):
             row += [(piece, self._everything and piece != self._bos) for piece in prompt]
-            row += [(piece, train) for piece in answer]
+            row += [(piece, weight) for piece in answer]
         return row
 
     def _check(self, system: str | None, chat: list[Message], has_tools: bool, notes: Notes) -> None:

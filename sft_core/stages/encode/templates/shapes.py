@@ -53,7 +53,7 @@ class Shapes:
         texts, shape = [], []
         for message in messages:
             text = message.content
-            if message.extra or message.is_developer or not text:
+            if message.extra or message.is_developer or message.weight != 1 or not text:
                 return None
             if text.isspace() or not (self._keeps_edges or text.strip() == text):
                 return None

@@ -50,7 +50,8 @@ def _add_to_chats(records: list[Record], fields: Fields) -> None:
     if written := fields.values.pop("chat_template_kwargs", None):
         variables = plain_data(structure_of(written, "chat_template_kwargs", dict))
     _add_system_prompt(records, fields)
-    _add_reasoning(records[0], fields)
+    if records[0].rejected is None or "reasoning" in fields.mapped:  # Beside a pair, it may be its judge's.
+        _add_reasoning(records[0], fields)
     for record in records:
         record.tools, record.template_kwargs = tools, variables
 

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from sft_core.data.evidence import Evidence, hashed
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.schemas.unused import Keys
+from sft_core.stages.ingest.schemas.weights import stated_weight, weight_of
 from sft_core.stages.ingest.values import plain_name, structure_of
 
 UNDESIRABLE = "undesirable"
@@ -74,11 +76,19 @@ def labels_that_are_classes(evidence: Evidence) -> list[str]:
     return sorted(found)
 
 
+def take_weight(keys: Keys, is_ignored: Callable[[str], bool]) -> float:
+    """An answer's weight. It has several names, of which only `weight` is sure to be one."""
+    weight = stated_weight("a message's weight", keys.take("weight")) if "weight" in keys else 1.0
+    for name in ("loss_weight", "loss_scale"):
+        if name in keys and (other := weight_of(keys.peek(name))) is not None and not is_ignored(name):
+            keys.take(name)
+            weight = other if weight == 1 else weight * bool(other)
+    return weight
+
+
 def take_flags(keys: Keys, is_answer: bool) -> bool:
     """Whether a message is trained. Only answers are, so a flag that asks to train another is left unused."""
     is_trained = is_answer
-    if is_answer and "weight" in keys and truth_of(keys.peek("weight")) is None:
-        raise RecordError("invalid_field", f"a message has the weight {keys.peek('weight')!r}. It must be 0 or 1.")
     for name in ("weight", *_TRAIN_IF_TRUE, *_TRAIN_IF_FALSE):
         flag = truth_of(keys.peek(name)) if name in keys else None
         if flag is None:

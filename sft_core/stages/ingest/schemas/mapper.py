@@ -12,7 +12,7 @@ from sft_core.data.records import Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import paths
 from sft_core.stages.ingest.files.marked_splits import METADATA
-from sft_core.stages.ingest.schemas import labels, unused_content
+from sft_core.stages.ingest.schemas import labels, preferences, unused_content, weights
 from sft_core.stages.ingest.schemas.choices import option_columns, options_in_columns
 from sft_core.stages.ingest.schemas.common_fields import add_common_fields
 from sft_core.stages.ingest.schemas.matching import Match, Matcher
@@ -40,13 +40,15 @@ class Mapper:
         self.advise: AdviseOnField = lambda *_: []
         self.unused = UnusedFields(options.ignore or (), ledger)
         self._options, self._ledger = options, ledger
-        self._filtered_by = set(map(plain_name, filtered_by))
-        self._also_used, self._also_used_names = [*kept, *filtered_by], {*map(plain_name, kept), *self._filtered_by}
+        self._weight_column = options.loss_weight if isinstance(options.loss_weight, str) else None
+        settled_by_value = [*filtered_by, *filter(None, [self._weight_column])]
+        self._also_used, self._no_labels = [*kept, *settled_by_value], set(map(plain_name, settled_by_value))
+        self._also_used_names = set(map(plain_name, self._also_used))
         columns = {FIELD_OF.get(field, field): names for field, names in options.columns.items()}
         answer = columns.get("completion")
         self._answer_parts = answer if isinstance(answer, list) else []
         one_each = {field: name if isinstance(name, str) else " + ".join(name) for field, name in columns.items()}
-        self._matcher = Matcher(one_each, options.prompt, self.unused.is_ignored)
+        self._matcher = Matcher(one_each, options.prompt, self.unused.is_ignored, options.kind)
         self._read_messages = MessageReader(options.roles, self.unused)
         self.named = [name for name in columns.values() if isinstance(name, str)]
         self.named += [*self._answer_parts, *self._matcher.placeholders]
@@ -92,17 +94,42 @@ class Mapper:
             self._fill_prompt(fields, value, match)
         if match.option_columns and (options := options_in_columns(value, match.option_columns)):
             values["choices"], fields.taken = options, match.option_columns
-        records = match.schema.read(fields)
+        records = match.schema.read(fields) if self._options.kind == "sft" else self._preference(match, fields)
         if type(written) is Translation:
             records[0].languages = written.languages
         if values or match.metadata or self._options.system is not None or records[0].kind == "parallel":
             add_common_fields(records, fields, [value[key] for key in match.metadata])
         if values or (len(value) > len(match.keys) and not self._is_settled(value, match, records[0])):
             self._account_for_the_rest(written, match, fields, records[0])
+        if self._options.loss_weight is not None:
+            self._weigh(records, written)
         self._ledger.schemas[fields.form or match.name] += len(records)
         for warning in match.warnings:
             self._ledger.warn(warning)
         return records
+
+    def _preference(self, match: Match, fields: Fields) -> list[Record]:
+        preferences.split_implicit_prompt(fields)
+        records = match.schema.read(fields)
+        keys = [fields.names["desirable"]] if "desirable" in fields.values else preferences.label_keys(match.labels)
+        keys = [key for key in keys if fields.whole[key] != ""]
+        preferences.as_preference(records, fields, bool(keys))
+        if records[0].rejected is None:
+            records[0].desirable = labels.stated_label(keys[0], fields.whole[keys[0]])
+            fields.values.pop("desirable", None)
+            fields.taken = [*fields.taken, keys[0]]
+        return records
+
+    def _weigh(self, records: list[Record], value: dict[str, Any]) -> None:
+        what, given = "loss_weight", self._options.loss_weight
+        if (column := self._weight_column) is not None:
+            key = paths.find_key(value, column)
+            what, given = f'"{column}"', paths.value_at(value, column) if key is None else value[key]
+        weight = weights.stated_weight(what, given)
+        if not weight:
+            raise RecordError(labels.UNDESIRABLE, f"{what} is 0, so nothing of it is trained.")
+        for record in records:
+            record.loss_weight = weight
 
     def _with_named_columns(self, value: dict[str, Any]) -> dict[str, Any]:
         """Each path that the settings name becomes a column, and so does an answer that is made of several."""
@@ -193,8 +220,12 @@ class Mapper:
         if "desirable" in fields.values:
             key = fields.names["desirable"]
             verdicts[key] = labels.stated_label(key, fields.values.pop("desirable"))
-        for key in match.labels if record.kind not in ("text", "tokens") else ():
-            if key in self._options.class_labels or plain_name(key) in self._filtered_by or key in fields.taken:
+        for key in match.labels:
+            if plain_name(key) not in self._also_used_names:
+                weights.note_unnamed(key, fields.whole[key], self._ledger.evidence)
+            if key in self._options.class_labels or plain_name(key) in self._no_labels or key in fields.taken:
+                continue
+            if record.kind == "text" or (record.kind == "tokens" and plain_name(key) != "desirable"):
                 continue
             answer = record.messages[-1].content if record.messages else ""
             labels.note_label(key, fields.whole[key], answer, self._ledger.evidence)
@@ -212,6 +243,7 @@ class Mapper:
         is_evidence = self._is_evidence(path, item, record)
         item = item.example if isinstance(item, Unread) else item
         is_other_answer = match.name == "preference" and _OTHER_ANSWER.search(plain_name(path))
+        is_other_answer = is_other_answer or path == match.keys.get("rejected")
         is_plain = is_other_answer or is_row_number(path, item) or self.unused.is_ignored(path)
         if is_plain or (is_metadata(path.rpartition(".")[2]) and not is_evidence):
             self.unused.note(path, item)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sft_core.config.fields import ALIASES, FIELD_OF
 from sft_core.config.prompt import Prompt
+from sft_core.data.examples import Kind
 from sft_core.stages.ingest.files.marked_splits import METADATA
 from sft_core.stages.ingest.paths import find_key, first_step
 from sft_core.stages.ingest.schemas.choices import option_columns
@@ -37,7 +38,10 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, columns: Mapping[str, str], prompt: str | None, is_ignored: Callable[[str], bool]) -> None:
+    def __init__(
+        self, columns: Mapping[str, str], prompt: str | None, is_ignored: Callable[[str], bool], kind: Kind
+    ) -> None:
+        self._kind, self._by_no_name = kind, (*_OF_ANY_SCHEMA, "rejected") if kind == "sft" else _OF_ANY_SCHEMA
         self.columns = {FIELD_OF.get(field, field): column for field, column in columns.items()}
         self.prompt = Prompt(prompt) if prompt else None
         self._is_ignored = is_ignored
@@ -77,7 +81,7 @@ class Matcher:
         """For each field that the user did not map, the keys that have one of its names."""
         by_name = {plain_name(key): key for key in reversed(self._free_keys(keys, mapped))}
         options = {field: [by_name[name] for name in names if name in by_name] for field, names in ALIASES.items()}
-        unmapped = {field: keys for field, keys in options.items() if field not in (*self.columns, *_OF_ANY_SCHEMA)}
+        unmapped = {field: keys for field, keys in options.items() if field not in (*self.columns, *self._by_no_name)}
         # An instruction and a question are two parts of a prompt, and so are an input and its context.
         prompts, inputs = unmapped.get("prompt", []), unmapped.get("input", [])
         if prompts and plain_name(prompts[0]) in _INSTRUCTIONS:
@@ -117,10 +121,13 @@ class Matcher:
                 both = f'"{options[0]}" and "{options[1]}" could both be the {field}'
                 warnings.append(f"{both}, and the first is used. Choose with columns.")
         other = "rejected" if "chosen" in schema.needs else "non_preferred_output"
-        if schema.name == "preference" and not any(map(self._is_ignored, ("rejected", other))):
+        other = mapped.get("rejected", other)
+        is_pair = self._kind == "sft" and (schema.name == "preference" or "rejected" in mapped)
+        if is_pair and not any(map(self._is_ignored, ("rejected", other))):
             warnings.append(
                 "preference data: the chosen answer is trained, and the rejected one is not used. "
-                f"If that is what you want, say so with ignore: [{other}]."
+                "To train on both, set kind: pairs. "
+                f"If the chosen one is all that you want, say so with ignore: [{other}]."
             )
         return warnings
 

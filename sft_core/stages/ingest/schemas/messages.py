@@ -7,7 +7,7 @@ from sft_core.config.fields import ALIASES, ALIASES_IN_MESSAGE
 from sft_core.data.records import Message
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.paths import rows_of_columns
-from sft_core.stages.ingest.schemas.labels import take_flags, take_spans
+from sft_core.stages.ingest.schemas.labels import take_flags, take_spans, take_weight
 from sft_core.stages.ingest.schemas.parts import Content, as_json, has_parts, read_parts
 from sft_core.stages.ingest.schemas.tools import read_calls, results_in_order
 from sft_core.stages.ingest.schemas.unused import Keys, UnusedFields, is_bookkeeping
@@ -154,11 +154,13 @@ class MessageReader:
             extra["tool_calls"] = calls
         if content.results:
             raise RecordError("unsupported_content", "an answer holds a tool's result. Give that a message of its own.")
-        answer = Message("assistant", content.text, take_flags(keys, is_answer=True), extra or None)
+        weight = take_weight(keys, lambda name: self._unused.is_ignored(f"{path}.{name}"))
+        answer = Message("assistant", content.text, take_flags(keys, is_answer=True) and weight > 0, extra or None)
         spans = take_spans(keys, content.text) or content.spans
         if answer.train and not all(is_trained for _, is_trained in spans):
             answer.train = any(is_trained for _, is_trained in spans)
             answer.spans = spans if answer.train else None
+        answer.weight = weight if answer.train else 1.0
         return answer
 
     def _context(self, keys: Keys, role: str, content: Content) -> list[Message]:
@@ -203,6 +205,7 @@ def _join_turns(messages: list[Message]) -> list[Message]:
         extra = before | after | ({"tool_calls": calls} if calls else {})
         spans = last.spans or message.spans  # Only one of them has text.
         joined[-1] = Message("assistant", last.content + message.content, last.train, extra or None, spans=spans)
+        joined[-1].weight = message.weight if last.weight == 1 else last.weight
     return joined
 
 

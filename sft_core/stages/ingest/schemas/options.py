@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sft_core.data.examples import Kind
+
 
 @dataclass(frozen=True, kw_only=True)
 class MapOptions:
@@ -14,6 +16,8 @@ class MapOptions:
     src_lang: str | None
     trg_lang: str | None
     where: str | None
+    loss_weight: float | str | None = None
+    kind: Kind = "sft"
     class_labels: tuple[str, ...] = ()
     """Learnt from the source: the columns that are named like a verdict, and are none."""
     reads_transcripts: bool = False

@@ -34,6 +34,7 @@ from sft_core.stages.ingest.values import (
 
 PROMPT_FIELDS = ("prompt", "question", "input", "context")
 """The parts of a user turn, in their order."""
+_ONE_TEXT = ("completion", "chosen", "rejected", "summary", "text", "src", "trg")
 _ITEMS_OF_A_RESPONSE = ("function_call", "reasoning", "message")
 _CLOSES_MESSAGES = re.compile(r"\}\s{0,20}\]\s{0,20}\w")
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
@@ -58,11 +59,17 @@ class Fields:
     """Keys of the object that are no field, and were used."""
     form: str | None = None
     """For reports, where the values show more than the schema's name does."""
+    answer_messages: int = 0
+    """How many the answer has, if it came apart from its prompt."""
+    rendered_prompt: str | None = None
+    """The prompt as it was written, if a template had rendered it."""
+    is_transcript: bool = False
+    """Whether the chosen side was a whole chat in one text."""
 
     def text(self, field: str) -> str:
         """A list is one item a line, but an answer that is a list may as well be several to choose from."""
         value, name = self.values.pop(field), self.names[field]
-        is_ambiguous = field in ("completion", "chosen", "summary", "text", "src", "trg") and field not in self.mapped
+        is_ambiguous = field in _ONE_TEXT and field not in self.mapped
         if is_ambiguous and isinstance(value, list):
             raise ShapeError("invalid_field", f'"{name}" is a list, and must be text.')
         is_data = field in ("input", "context") or (field in ("prompt", "completion") and field in self.mapped)
@@ -97,7 +104,7 @@ def _is_broken_chat(text: str) -> bool:
 def _messages(fields: Fields) -> list[Record]:
     messages = _listed_messages(fields)
     if "completion" in fields.values and messages and messages[-1].role != "assistant":
-        messages += _answer(fields, "completion")
+        messages += read_answer(fields, "completion")
     elif len(messages) > 1 and messages[-1].role != "assistant" and _answers_as_system(messages):
         raise ShapeError("unknown_role", 'its answers have the role "system".')
     return [Record("chat", messages)]
@@ -120,7 +127,7 @@ def _instruction(fields: Fields) -> list[Record]:
         context = [message.as_context() for message in context]
     if "choices" in fields.values and context and context[-1].role == "user":
         _add_options(context[-1], fields)
-    return [Record("chat", _unrendered(context + _answer(fields, "completion"), fields))]
+    return [Record("chat", _unrendered(context + read_answer(fields, "completion"), fields))]
 
 
 def _add_options(question: Message, fields: Fields) -> None:
@@ -139,15 +146,22 @@ def _unrendered(chat: list[Message], fields: Fields) -> list[Message]:
     """For a prompt that a template has rendered up to its answer."""
     if len(chat) != 2 or fields.options.pretemplated is False or fields.options.prompt or chat[1].extra:
         return chat
-    return rendered.read_exchange(chat[0].content, chat[1].content) or chat
+    if turns := rendered.read_exchange(chat[0].content, chat[1].content):
+        fields.rendered_prompt = chat[0].content
+    return turns or chat
 
 
 def _preference(fields: Fields) -> list[Record]:
     """`chosen` is an answer to the prompt, or a whole chat."""
-    chat = _rendered_chosen(fields) or _answer(fields, "chosen")
+    if chat := rendered_chat(fields, "chosen"):
+        del fields.values["chosen"]
+        fields.is_transcript = True
+    chat = chat or read_answer(fields, "chosen")
     if not any(message.role == "user" for message in chat):
         chat = _unrendered(_context(fields) + chat, fields)
-    return [Record("chat", [message.as_context() for message in chat[:-1]] + chat[-1:])]
+    if fields.options.kind == "sft":
+        chat[:-1] = [message.as_context() for message in chat[:-1]]
+    return [Record("chat", chat)]
 
 
 def _openai_preference(fields: Fields) -> list[Record]:
@@ -159,14 +173,14 @@ def _openai_preference(fields: Fields) -> list[Record]:
     for key, value in request.items():
         fields.unused.note(f"{name}.{key}", value)
     context = [message.as_context() for message in _context(fields)]
-    return [Record("chat", context + _answer(fields, "preferred_output"))]
+    return [Record("chat", context + read_answer(fields, "preferred_output"))]
 
 
 def _summary(fields: Fields) -> list[Record]:
     texts = [fields.text("prompt") if "prompt" in fields.values else "Summarize this dialogue:"]
     if "dialogue" in fields.values:
         texts.append(fields.text("dialogue"))
-    return [Record("chat", [Message("user", "\n".join(filter(None, texts))), *_answer(fields, "summary")])]
+    return [Record("chat", [Message("user", "\n".join(filter(None, texts))), *read_answer(fields, "summary")])]
 
 
 def _parallel(fields: Fields) -> list[Record]:
@@ -308,10 +322,12 @@ def _history(fields: Fields) -> list[Message]:
     return fields.messages("history")
 
 
-def _answer(fields: Fields, field: str) -> list[Message]:
+def read_answer(fields: Fields, field: str) -> list[Message]:
     if fields.holds_messages(field):
-        return fields.messages(field)
-    value = fields.values[field]
+        messages = fields.messages(field)
+        fields.answer_messages = 0 if any(message.role == "user" for message in messages) else len(messages)
+        return messages
+    value, fields.answer_messages = fields.values[field], 1
     if type(value) is not str and (_is_data(value, fields.names[field]) or _is_mapped_whole(value, field, fields)):
         return [Message("assistant", json_of(fields.values.pop(field)), True)]
     return [Message("assistant", fields.text(field), True)]
@@ -328,14 +344,11 @@ def _is_data(answer: Any, name: str) -> bool:
     return is_json_answer(answer)
 
 
-def _rendered_chosen(fields: Fields) -> list[Message] | None:
+def rendered_chat(fields: Fields, field: str) -> list[Message] | None:
     """A whole chat in one string, as in Anthropic's HH data."""
-    value = fields.values["chosen"]
+    value = fields.values[field]
     found = rendered.read_chat(value) if fields.options.pretemplated is not False and isinstance(value, str) else None
-    if found is None or (found.may_be_prose and "prompt" in fields.values):
-        return None
-    del fields.values["chosen"]
-    return found.turns
+    return None if found is None or (found.may_be_prose and "prompt" in fields.values) else found.turns
 
 
 class Schema(NamedTuple):
