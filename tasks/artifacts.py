@@ -13,7 +13,7 @@ from sft_core import progress
 from sft_core.data.results import TrainResult
 from sft_core.pipeline.publish import Summary
 from sft_core.report.changes import describe_diff
-from sft_core.report.terminal import describe_overlaps
+from sft_core.report.terminal import describe_overlaps, describe_preferences
 from sft_core.store.current import Current, Decision
 from sft_core.store.diff import Diff
 from sft_core.tasks.reporting import in_background
@@ -73,6 +73,7 @@ def show_build(summary: Summary, dry_run: bool) -> None:
         "| split | rows | tokens | trained tokens |\n|---|--:|--:|--:|\n"
         + "\n".join(f"| {n} | {c.rows:,} | {c.tokens:,} | {c.trained_tokens:,} |" for n, c in summary.splits.items()),
         *(f"- {reason}: {count:,}" for reason, count in (records.rejected | records.dropped_parts).items()),
+        *describe_preferences(summary.splits),
         *map(_literal, describe_overlaps(summary)),
         *(f"Warning: {_literal(warning)}" for warning in summary.warnings),
     ]
@@ -82,7 +83,7 @@ def show_build(summary: Summary, dry_run: bool) -> None:
 @in_background
 def show_diff(found: Diff | None) -> None:
     lines = describe_diff(found) if found else ["There is no earlier version to compare with."]
-    text = "\n".join(f"{'  ' if line.startswith(' ') else ''}- {_literal(line)}" for line in lines)
+    text = "\n".join(f"{line.removesuffix(line.lstrip(' '))}- {_literal(line)}" for line in lines)
     artifacts.create_markdown_artifact(f"# Changes\n\n{text}", key="dataset-diff")
 
 

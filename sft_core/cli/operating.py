@@ -22,15 +22,18 @@ def diff(url: Url, old: Named, new: Named, json: Json = False) -> None:
     """Show the rows and settings that differ between two versions."""
     from sft_core.report import terminal
     from sft_core.report.changes import describe_diff
+    from sft_core.report.rows import viewer_of
     from sft_core.store.diff import diff as compare
 
     store = Store(url)
-    found = compare(store, read_to_compare(store, old), read_to_compare(store, new))
+    before, after = read_to_compare(store, old), read_to_compare(store, new)
+    found = compare(store, before, after)
     if json:
         print(found.model_dump_json(indent=2))
         return
     console = terminal.make_console()
-    for line in describe_diff(found):
+    has_edits = any(source.edits for source in found.sources.values())
+    for line in describe_diff(found, viewer_of(store, after) if has_edits else None):
         terminal.say(console, line)
 
 

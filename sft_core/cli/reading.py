@@ -53,7 +53,7 @@ def inspect(
         viewer = rows.viewer_of(store, manifest)
         out.print(terminal.legend(out))
         for row in found:
-            terminal.show_row(out, f"{row.origin} ({row.split})", viewer.spans(row.tokens), row.tokens)
+            terminal.show_row(out, f"{row.origin} ({row.split})", viewer, row.tokens)
         for loss in losses:
             terminal.say(out, f"{loss['origin']}: {loss['reason']}: {loss['detail']}", "\nLost: ", "bold")
     elif json:
@@ -61,7 +61,7 @@ def inspect(
         summary |= {"versions": list(list_versions(store)), "tags": list_tags(store)}
         print(orjson.dumps(summary, option=orjson.OPT_INDENT_2).decode())
     elif not report:
-        terminal.show_manifest(out, store.root, manifest, list_versions(store), list_tags(store))
+        terminal.show_manifest(out, store, manifest, list_versions(store), list_tags(store))
 
 
 def files(url: Url, split: Annotated[Side, Option(help="Which side.")] = "train", version: Version = None) -> None:

@@ -13,6 +13,7 @@ from sft_core.data.hashing import sha256
 from sft_core.errors import DamagedError, SftError, require_extra
 from sft_core.store.lease import reading
 from sft_core.store.manifest import File, Manifest, Shard, read_manifest
+from sft_core.store.rows import has_weights
 from sft_core.store.storage import Store
 
 if TYPE_CHECKING:
@@ -143,6 +144,13 @@ def example_loader(
 def in_use(dataset: Dataset) -> AbstractContextManager[None]:
     """Keeps `sft gc` off the dataset's version."""
     return reading(dataset._store, dataset.version)
+
+
+def meaning_beyond_labels(dataset: Dataset) -> str | None:
+    """In words, what a loss of `input_ids` and `labels` alone would miss."""
+    by_kind = {"pairs": "rejected answers", "labelled": "answers that are labelled good or bad"}
+    manifest = dataset._manifest
+    return by_kind.get(manifest.kind) or ("loss weights" if has_weights(dataset._store, manifest) else None)
 
 
 def shards_of(manifest: Manifest, split: str) -> list[Shard]:

@@ -56,7 +56,7 @@ def _show_rows(console: Console, source: SourcePreview, viewer: Viewer) -> None:
     if repair := source.ledger.repair:
         terminal.show_repair(console, f"Realigned, from line {repair.line}", repair.rows)
     for origin, row in source.rows:
-        terminal.show_row(console, origin, viewer.spans(row), row)
+        terminal.show_row(console, origin, viewer, row)
 
 
 def show_template_check(preview: Preview, as_json: bool) -> None:
@@ -76,7 +76,7 @@ def show_template_check(preview: Preview, as_json: bool) -> None:
     for source in () if as_json else preview.sources:
         for number, (_, row) in enumerate(source.rows, 1):
             title = source.name if len(source.rows) == 1 else f"{source.name}, row {number} of {len(source.rows)}"
-            terminal.show_row(out, title, viewer.spans(row), row)
+            terminal.show_row(out, title, viewer, row)
         if not source.rows:
             terminal.say(out, source.name, "\n── ", "bold")
         for _, loss in source.losses:

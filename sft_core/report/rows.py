@@ -1,42 +1,23 @@
 """Finds stored rows and rejects to show."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
 import orjson
 import pyarrow.compute as pc
 import tokenizers
 
-from sft_core.data.rows import Row, offsets_of
-from sft_core.data.schema import example_columns, examples_of
 from sft_core.loader.dataset import read_file
 from sft_core.report.spans import Viewer
 from sft_core.store.ledgers import StoredLedger
-from sft_core.store.manifest import Manifest, Shard
-from sft_core.store.shards import read_block, read_column, read_footer
+from sft_core.store.manifest import Manifest
+from sft_core.store.rows import StoredRow, read_row
+from sft_core.store.shards import read_column
 from sft_core.store.storage import Store
-
-
-class StoredRow(NamedTuple):
-    origin: str
-    split: str
-    source: str
-    tokens: Row
 
 
 def viewer_of(store: Store, manifest: Manifest) -> Viewer:
     file = next(file for file in manifest.tokenizer.files if file.path.endswith("/tokenizer.json"))
     return Viewer(tokenizers.Tokenizer.from_buffer(read_file(store, file)), manifest.tokenizer.template_ids)
-
-
-def read_row(store: Store, shard: Shard, number: int) -> StoredRow:
-    starts = offsets_of([block.rows for block in shard.blocks])
-    index = int(np.searchsorted(starts, number, "right")) - 1
-    footer = read_footer(store, shard)
-    columns = [*example_columns(footer.schema.to_arrow_schema()), "origin"]
-    table = read_block(store, shard, footer, index, columns).slice(number - starts[index], 1)
-    return StoredRow(table["origin"][0].as_py(), shard.split, shard.source, examples_of(table).row(0))
 
 
 def names(short: str, path: str) -> bool:

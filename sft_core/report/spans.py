@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import tokenizers
@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 from sft_core.data.rows import IGNORED, Row
 from sft_core.data.secrets import masked
 from sft_core.escapes import escaped
+from sft_core.report.sides import Side
 
 _ODD_SPACES = re.compile(r"^ +| +$| {2,}", re.MULTILINE)
 
@@ -19,6 +20,17 @@ class Span(NamedTuple):
     text: str
     trained: bool
     control: bool
+    mark: str = ""
+    """What to write after it: its weight, where it ends a trained run of a row that has several."""
+
+
+class _Piece(NamedTuple):
+    """One token."""
+
+    text: str
+    trained: bool
+    control: bool
+    weight: float
 
 
 def printable(text: str) -> str:
@@ -32,13 +44,18 @@ class Viewer:
         added = self._tokenizer.get_added_tokens_decoder()
         self._controls = {n: token.content for n, token in added.items() if token.special or n in template_ids}
 
-    def spans(self, row: Row) -> list[Span]:
-        spans = []
-        for (trained, control), run in groupby(self._pieces(row), key=lambda piece: piece[1:]):
-            texts = [piece.text for piece in run]
-            for text in texts if control else ["".join(texts)]:
-                shown = _ODD_SPACES.sub(lambda match: "·" * len(match[0]), printable(text)).replace("\n", "↵\n")
-                spans.append(Span(shown, trained, control))
+    def spans(self, side: Side, start: int, end: int) -> list[Span]:
+        """Those of its tokens from `start` to `end`."""
+        spans, has_several_weights = [], len(side.weights) > 1
+        pieces = islice(self._pieces(side.row), start, end)
+        for (trained, weight), stretch in groupby(pieces, key=lambda piece: (piece.trained, piece.weight)):
+            for control, run in groupby(stretch, key=lambda piece: piece.control):
+                texts = [piece.text for piece in run]
+                for text in texts if control else ["".join(texts)]:
+                    shown = _ODD_SPACES.sub(lambda match: "·" * len(match[0]), printable(text)).replace("\n", "↵\n")
+                    spans.append(Span(shown, trained, control))
+            if trained and has_several_weights:
+                spans[-1] = spans[-1]._replace(mark=f"×{weight:g}")
         return spans
 
     def targets(self, row: Row) -> list[str]:
@@ -46,8 +63,9 @@ class Viewer:
         runs = groupby(self._pieces(row), key=lambda piece: piece.trained)
         return ["".join(piece.text for piece in run) for trained, run in runs if trained]
 
-    def _pieces(self, row: Row) -> Iterator[Span]:
-        stream = DecodeStream(skip_special_tokens=False)
-        for number, label in zip(row["input_ids"].tolist(), row["labels"].tolist(), strict=True):
+    def _pieces(self, row: Row) -> Iterator[_Piece]:
+        stream, ids = DecodeStream(skip_special_tokens=False), row["input_ids"].tolist()
+        weights = row["loss_weights"].tolist() if "loss_weights" in row else [1] * len(ids)
+        for number, label, weight in zip(ids, row["labels"].tolist(), weights, strict=True):
             text = stream.step(self._tokenizer, number) or ""
-            yield Span(self._controls.get(number, text), label != IGNORED, number in self._controls)
+            yield _Piece(self._controls.get(number, text), label != IGNORED, number in self._controls, weight)

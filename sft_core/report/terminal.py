@@ -8,9 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sft_core.data.rows import IGNORED, Row
-from sft_core.report.spans import Span, printable
-from sft_core.store.manifest import Counts, Manifest, SourceCounts
+from sft_core.data.rows import Row
+from sft_core.report.sides import sides_of
+from sft_core.report.spans import Span, Viewer, printable
+from sft_core.store.manifest import Counts, Manifest, SourceCounts, SplitCounts
+from sft_core.store.rows import has_weights
+from sft_core.store.storage import Store
 
 _UNUSED_SHOWN = 12
 _STYLES = {(False, False): "dim", (False, True): "dim reverse", (True, False): "green", (True, True): "green reverse"}
@@ -49,20 +52,33 @@ def legend(console: Console) -> Text:
     return Text("⟦trained⟧  ‹control token›  ↵ newline  · space")
 
 
-def show_row(console: Console, title: str, spans: list[Span], row: Row) -> None:
-    is_trained = row["labels"] != IGNORED
-    say(console, f"{title} · {len(is_trained):,} tokens, {is_trained.sum():,} trained", "\n── ", "bold")
+def show_row(console: Console, title: str, viewer: Viewer, row: Row) -> None:
+    for side in sides_of(row):
+        say(console, f"{title} · {side.caption}", "\n── ", "bold")
+        if side.shared:
+            console.print(f"… the same first {side.shared:,} tokens …", style="italic")
+        spans = viewer.spans(side, side.shared, len(side))
+        text = _in_colour(spans) if console.color_system and not console.no_color else _in_brackets(spans)
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def _in_colour(spans: list[Span]) -> Text:
+    text = Text()
+    for span in spans:
+        text.append(span.text, _STYLES[span.trained, span.control])
+        text.append(span.mark, "bold yellow")
+    return text
+
+
+def _in_brackets(spans: list[Span]) -> Text:
     text, inside = Text(), False
     for span in spans:
-        if console.color_system and not console.no_color:
-            text.append(span.text, _STYLES[span.trained, span.control])
-        else:
-            text.append("⟦" if span.trained and not inside else "⟧" if inside and not span.trained else "")
-            text.append(f"‹{span.text}›" if span.control else span.text)
-            inside = span.trained
-    text.append("⟧" if inside else "")
-    text.rstrip()
-    console.print(text, soft_wrap=True)
+        text.append("⟦" if span.trained and not inside else "⟧" if inside and not span.trained else "")
+        text.append(f"‹{span.text}›" if span.control else span.text)
+        text.append(f"⟧{span.mark}" if span.mark else "")
+        inside = span.trained and not span.mark
+    return text.append("⟧" if inside else "")
 
 
 def show_counts(console: Console, counts: Counts) -> None:
@@ -70,10 +86,12 @@ def show_counts(console: Console, counts: Counts) -> None:
     for label, reasons in (("Rejected", counts.records.rejected), ("Parts dropped", counts.records.dropped_parts)):
         if reasons:
             say(console, ", ".join(f"{count:,} {reason}" for reason, count in reasons.items()), f"{label}: ", "bold")
-    for line in describe_overlaps(counts):
+    for line in [*describe_preferences(counts.splits), *describe_overlaps(counts)]:
         say(console, line)
     for name, source in counts.sources.items():
         _show_source(console, name, source)
+        for line in describe_preferences(source.splits) if len(counts.sources) > 1 else ():
+            say(console, f"  {line}")
 
 
 def _table_of(counts: Counts) -> Table:
@@ -114,6 +132,25 @@ def show_repair(console: Console, title: str, rows: list[tuple[str, str, str]]) 
     console.print(table)
 
 
+def describe_preferences(splits: dict[str, SplitCounts]) -> Iterator[str]:
+    """What a model could learn in place of the preference: the length of an answer, or the commoner label."""
+    total = SplitCounts.total(list(splits.values()))
+    if (longer := total.longer_chosen) is not None:
+        yield f"The chosen answer is the longer in {longer:,} of {total.rows:,} pairs ({longer / total.rows:.0%})."
+    if (good := total.desirable) is not None:
+        yield f"Labels: {good:,} desirable ({good / total.rows:.0%}) and {total.rows - good:,} undesirable."
+
+
+def describe_weights(manifest: Manifest) -> str:
+    """For a dataset that has some."""
+    recipe, of_sources = manifest.recipe, []
+    for name, source in zip(manifest.sources, recipe["sources"], strict=True):
+        weight = recipe.get("loss_weight") if source.get("loss_weight") is None else source["loss_weight"]
+        if weight not in (None, 1):
+            of_sources.append(f'{name} by its column "{weight}"' if isinstance(weight, str) else f"{name} ×{weight:g}")
+    return f"The loss is weighted: {', '.join(of_sources) or 'by the weights of messages'}."
+
+
 def describe_overlaps(counts: Counts) -> Iterator[str]:
     if counts.moved_to_training:
         yield f"{counts.moved_to_training:,} validation candidate(s) went to training, because of a twin there."
@@ -132,10 +169,14 @@ def show_unused(console: Console, examples: dict[str, str]) -> None:
 
 
 def show_manifest(
-    console: Console, url: str, manifest: Manifest, versions: dict[str, float], tags: dict[str, str]
+    console: Console, store: Store, manifest: Manifest, versions: dict[str, float], tags: dict[str, str]
 ) -> None:
     recipe = manifest.recipe
-    say(console, f"{manifest.version} at {url}", "Version ", "bold")
+    say(console, f"{manifest.version} at {store.root}", "Version ", "bold")
+    if manifest.kind != "sft":
+        say(console, f"Kind: {manifest.kind}")
+    if has_weights(store, manifest):
+        say(console, describe_weights(manifest))
     template = recipe["template"] if isinstance(recipe["template"], str) else "of the recipe"
     say(console, f"Tokenizer {recipe['tokenizer']}, template {template}, up to {manifest.max_length:,} tokens a row")
     size = sum(shard.size for shard in manifest.shards)

@@ -7,11 +7,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from sft_core.config.recipe import Recipe, Source
 from sft_core.data.rows import Int64, offsets_of
-from sft_core.store.manifest import Counts, Manifest, Shard
+from sft_core.store.edits import Aspect, Changed, Edits, find_edits, occurrences
+from sft_core.store.manifest import FORMAT, Counts, Manifest, Shard
 from sft_core.store.row_hashes import NONE, Hashes, read_hashes
 from sft_core.store.shards import read_block, read_footer
 from sft_core.store.storage import Store
@@ -35,6 +36,8 @@ class SourceChanges(Changes):
     """In training, before and after."""
     examples: dict[str, list[str]]
     """Origins, for each kind of change. Those of removed rows are the old version's."""
+    edits: dict[Aspect, Edits] = Field(default={}, exclude_if=lambda edits: not edits)
+    """The rows that count as removed and as added, and differ only in these ways."""
 
 
 class Diff(Changes):
@@ -81,6 +84,12 @@ class _Rows(NamedTuple):
     def side(self, split: str) -> Hashes:
         return np.concatenate([NONE, *(hashes for shard, hashes in zip(*self, strict=True) if shard.split == split)])
 
+    def changed(self, distinct: Hashes, times: Int64) -> Changed:
+        """That many of the rows with each of the sorted `distinct` hashes."""
+        hashes = np.concatenate(self.hashes)
+        is_changed = occurrences(hashes) < times[np.searchsorted(distinct, hashes)]
+        return Changed(self.shards, np.split(is_changed, np.cumsum(list(map(len, self.hashes)))[:-1]))
+
     def origins(self, store: Store, wanted: Hashes) -> Iterator[str]:
         for shard, hashes in zip(*self, strict=True):
             starts = offsets_of([block.rows for block in shard.blocks])
@@ -104,9 +113,13 @@ def _compare_source(store: Store, source: str, old: Manifest, new: Manifest) -> 
         if times.any():
             origins = (before if kind == "removed" else after).origins(store, distinct[times > 0])
             examples[kind] = list(dict.fromkeys(islice(origins, _EXAMPLES)))
+    edits = {}
+    if max(old.format, new.format) > FORMAT and counts["removed"].any() and counts["added"].any():
+        edits = find_edits(store, before.changed(distinct, counts["removed"]), after.changed(distinct, counts["added"]))
     return SourceChanges(
         trained_tokens=(trained_tokens(old, source), trained_tokens(new, source)),
         examples=examples,
+        edits=edits,
         **{kind: int(times.sum()) for kind, times in counts.items()},
     )
 

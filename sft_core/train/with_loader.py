@@ -10,7 +10,7 @@ import orjson
 
 from sft_core import progress
 from sft_core.errors import SftError
-from sft_core.loader.dataset import Dataset, in_use
+from sft_core.loader.dataset import Dataset, in_use, meaning_beyond_labels
 
 _ORDER_FILE = "loader-order.json"
 
@@ -18,6 +18,8 @@ _ORDER_FILE = "loader-order.json"
 def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
     """A subclass of `trainer` that trains on `dataset`. The options are those of `Dataset.loader`."""
     from sft_core.loader.loader import differences, drop_last_step
+
+    _check_plain_sft(trainer, dataset)
 
     class WithLoader(trainer):  # type: ignore[misc]
         _drops_last_step, _needs_probe = False, options.get("batching") == "packing"
@@ -69,6 +71,15 @@ def with_loader(trainer: type, dataset: Dataset, **options: Any) -> type:
                 return super().train(resume_from_checkpoint, *arguments, **named)
 
     return WithLoader
+
+
+def _check_plain_sft(trainer: type, dataset: Dataset) -> None:
+    """A model takes the further columns of a batch as keyword arguments, and ignores them without a word."""
+    if meaning := meaning_beyond_labels(dataset):
+        raise SftError(
+            f"This dataset has {meaning}, which {trainer.__name__} would ignore: it trains on `labels` alone. "
+            "Use `sft train`, or give `Dataset.loader` to a loop or trainer with a loss of your own."
+        )
 
 
 def _packed_rows_leak(model: Any, batch_size: int, device: Any, is_rounded: bool) -> bool:
