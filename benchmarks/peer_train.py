@@ -32,7 +32,8 @@ def attend_by_positions(*arguments, position_ids, last=[None, None], **named):  
     if last[0] is not position_ids:
         starts = (position_ids[0] == 0).nonzero()[:, 0]
         bounds = torch.cat([starts, starts.new_tensor([position_ids.shape[1]])]).int()
-        last[:] = position_ids, {"cu_seq_lens_q": bounds, "max_length_q": int(bounds.diff().max())}
+        of_rows = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds)
+        last[:] = position_ids, of_rows | {"max_length_q": int(bounds.diff().max())}
     return attend(*arguments, **named | last[1])
 
 

@@ -11,7 +11,7 @@ from sft_core import progress
 from sft_core.report.terminal import say
 
 _LOG_SECONDS = 10
-_UNITS = {"loss": "rows", "generate": "answers", "check": "prompts"}
+_UNITS = {"loss": "rows", "generate": "answers", "check": "prompts", "reference": "batches"}
 
 
 @contextlib.contextmanager
@@ -45,6 +45,8 @@ def showing_progress(console: Console, first: str) -> Iterator[None]:
 def _validation(metrics: dict[str, float]) -> str:
     sources = [f"{name.removeprefix('val_loss/')} {loss:.4f}" for name, loss in metrics.items() if "/" in name]
     line = f"step {metrics['step']:.0f}: validation loss {metrics['val_loss']:.4f}"
+    if "val_reward_accuracy" in metrics:
+        line += f", reward accuracy {metrics['val_reward_accuracy']:.1%}"
     return f"{line} ({', '.join(sources)})" if sources else line
 
 

@@ -9,6 +9,7 @@ from sft_core.config.functions import check_function
 BUILT_IN = (
     *("loss", "stop_rate", "exact_match", "chrf"),
     *("label", "label_f1", "number", "json_valid", "json_match", "tool_calls"),
+    *("chosen_wins", "reward_accuracy", "margin"),
 )
 
 

@@ -53,6 +53,14 @@ class Training(Settings):
     """Merged into the model's config and saved with it, such as {rope_parameters: {rope_type: yarn, factor: 4}}."""
     out: Annotated[Location, Option(metavar="URL")]
     """Where the model, checkpoints and metrics go: a local folder or s3://bucket/prefix."""
+    objective: Annotated[Literal["auto", "sft", "dpo", "kto"], Option("Objective")] = "auto"
+    """auto: dpo for pairs, kto for labelled answers, and else sft. On pairs, sft learns the chosen answers."""
+    beta: Annotated[float, Option("Objective")] = Field(0.1, gt=0, allow_inf_nan=False)
+    """For DPO and KTO: the higher, the nearer the model stays to its start."""
+    sft_weight: Annotated[float, Option("Objective")] = Field(0.0, ge=0, allow_inf_nan=False)
+    """For DPO and KTO: adds this much of the SFT loss of the good answers."""
+    length_normalized: Annotated[bool, Option("Objective")] = False
+    """For DPO and KTO: an answer's reward is a mean over its tokens, and not their sum."""
     epochs: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
     """Passes over the training set. Default: 1, or as many as max_steps needs."""
     max_steps: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
@@ -66,7 +74,7 @@ class Training(Settings):
     microbatch_tokens: Annotated[_CountOrAuto, Option("Memory and speed")] = "auto"
     """The tokens of one forward pass. auto: as many as fit."""
     learning_rate: Annotated[float | None, Option("Optimizer")] = Field(None, gt=0)
-    """The peak rate. Default: 2e-5, or 2e-4 with LoRA."""
+    """The peak rate. Default: 2e-5, or 2e-4 with LoRA. For DPO and KTO: 1e-6, or 1e-5 with LoRA."""
     schedule: Annotated[Schedule, Option("Optimizer")] = "cosine"
     """How the rate decays."""
     warmup_fraction: Annotated[float, Option("Optimizer")] = Field(0.03, ge=0, lt=1)
@@ -97,6 +105,8 @@ class Training(Settings):
     """Recomputes activations to save memory. auto: only as many as the memory demands."""
     compile: Annotated[_BoolOrAuto, Option("Memory and speed")] = "auto"
     """Compiles the blocks and the loss. auto: on a GPU, where the run is long enough to repay it."""
+    share_prefixes: Annotated[bool, Option("Memory and speed")] = True
+    """Computes once what the rows of a step have in common."""
     seed: int = Field(0, ge=0, lt=2**31)
     """For the order of batches and for the model."""
     eval_every: Annotated[int, Option("Validation")] = Field(200, ge=1)

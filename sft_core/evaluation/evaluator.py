@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from sft_core.store.lease import reading
 from sft_core.store.manifest import Manifest, read_manifest
 from sft_core.store.outputs import claim
 from sft_core.store.row_hashes import NONE, Hashes
+from sft_core.store.scores import RowScores
 from sft_core.store.storage import Store
 
 _FILE, _SIGNATURE = "eval.json", b'{\n  "dataset_version": "'
@@ -69,6 +71,8 @@ class _Entry(NamedTuple):
 
     name: str
     trained: Hashes
+    reference: dict[int, float]
+    """The scores that its run kept of its own reference."""
     load: Callable[[], Contestant]
 
 
@@ -95,6 +99,7 @@ def _evaluate(store: Store, manifest: Manifest, settings: EvaluationSettings) ->
         progress.report(progress.Event("eval", message=f"Scoring {entry.name} on {exam.row_count:,} rows."))
         sheets.append(exam.give_to(entry.load()))
         gc.collect()  # A model is held in reference cycles.
+    exam.add_rewards(sheets[0], sheets[1] if settings.against else None, entries[0].reference)
 
     result, *other = (
         evaluation_of(sheet, entry.name, manifest.version) for sheet, entry in zip(sheets, entries, strict=True)
@@ -109,7 +114,7 @@ def _served_entry(manifest: Manifest, tokenizer: Any, settings: EvaluationSettin
     endpoint = Endpoint(str(settings.endpoint), settings.served_model)
     concurrency = settings.batch_size or _CONCURRENCY
     answer = functools.partial(endpoint.answer, tokenizer=tokenizer, concurrency=concurrency, recipe=manifest.recipe)
-    return _Entry(endpoint.name, NONE, lambda: Contestant(answer, losses=None))
+    return _Entry(endpoint.name, NONE, {}, lambda: Contestant(answer, score=None))
 
 
 def _local_entry(
@@ -126,6 +131,7 @@ def _local_entry(
     from sft_core.evaluation.local_model import LocalModel, plan_model
     from sft_core.train.locate import locate_model
     from sft_core.train.model.load import PretrainedModel
+    from sft_core.train.record import REFERENCE_SCORES
     from sft_core.train.trained_rows import read_trained_rows
 
     transformers.logging.disable_progress_bar()
@@ -135,6 +141,10 @@ def _local_entry(
 
     def load() -> Contestant:
         model = LocalModel(base, spec, manifest, tokenizer, settings)
-        return Contestant(model.answer, model.losses)
+        return Contestant(model.answer, model.score)
 
-    return _Entry(name, read_trained_rows(base, store, notes.append), load)
+    reference = {}
+    if manifest.kind != "sft" and (path := base.find_file(REFERENCE_SCORES)):
+        remedy = "Copy it again, or remove it and name the reference with --against."
+        reference = RowScores.parse(Path(path).read_bytes(), f"{name}/{REFERENCE_SCORES}", remedy).log_probs
+    return _Entry(name, read_trained_rows(base, store, notes.append), reference, load)

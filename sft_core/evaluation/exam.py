@@ -9,14 +9,16 @@ import numpy as np
 from sft_core import progress
 from sft_core.config.evaluation import EvaluationSettings
 from sft_core.config.metric_names import result_name
-from sft_core.data.examples import Examples, Per
+from sft_core.data.examples import Examples
+from sft_core.data.model_rows import rows_of
 from sft_core.evaluation.answers import Answer, AnswerReader
-from sft_core.evaluation.metric import LOSS, Case, Floats, Metric
+from sft_core.evaluation.likelihood import Scored, has_preferences, tally_likelihoods, tally_rewards
+from sft_core.evaluation.metric import Case, Metric
 from sft_core.evaluation.metrics import choose_metrics
 from sft_core.evaluation.questions import Question
 from sft_core.evaluation.rows import Rows, sample
 from sft_core.evaluation.scoring import Part, Sheet, tally_cases
-from sft_core.evaluation.statistics import Tallied
+from sft_core.store.row_hashes import hash_tokens
 
 _ROWS_TO_PICK_METRICS = 2000
 _ROOM_FOR_A_NUMBER, _ROOM_FOR_A_TASK = 512, 128
@@ -30,8 +32,8 @@ class Contestant(NamedTuple):
 
     answer: Callable[[Sequence[Question], Sequence[int]], list[Answer]]
     """Greedily, each within its number of new tokens."""
-    losses: Callable[[Examples], Floats] | None
-    """Summed over each example. A server gives none."""
+    score: Callable[[Examples], Scored] | None
+    """A server gives no log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,30 @@ class Exam:
         return sum(map(len, self._rows.values()))
 
     def give_to(self, model: Contestant) -> Sheet:
-        if model.losses:
+        if model.score:
             progress.report(progress.Event("loss", total=self.row_count))
-        losses = {source: _tally_losses(model, rows) for source, rows in self._rows.items()}
+        scored = {source: model.score(rows.examples) for source, rows in self._rows.items() if model.score and rows}
         answers, sheet = iter(self._answers(model)), {}
         for source, items in self._items.items():
             cases = [Case(next(answers), item.reference, item.question.row | {"prompt": item.prompt}) for item in items]
             tallies, generations = tally_cases(cases, self._metrics[source])
-            rows = self._rows[source]
-            sheet[source] = Part(len(rows), rows.left_out, losses[source] | tallies, generations)
+            rows, log_probs = self._rows[source], None
+            if source in scored:
+                tallies, log_probs = tally_likelihoods(rows, scored[source]) | tallies, scored[source].log_probs
+            sheet[source] = Part(len(rows), rows.left_out, tallies, generations, log_probs)
         return sheet
+
+    def add_rewards(self, sheet: Sheet, against: Sheet | None, stored: dict[int, float]) -> None:
+        """For preferences. The reference is the other model, or else the one whose scores the model's run stored."""
+        for source, rows in self._rows.items():
+            log_probs = sheet[source].log_probs
+            if log_probs is None or not has_preferences(rows.examples):
+                continue
+            reference = against[source].log_probs if against else None
+            if reference is None:
+                reference = np.array([stored.get(key, np.nan) for key in hash_tokens(rows_of(rows.examples))])
+            if not np.isnan(reference).any():
+                sheet[source].tallies.update(tally_rewards(rows, log_probs - reference))
 
     def notes(self, sheets: list[Sheet]) -> Iterator[str]:
         if left_out := sum(rows.left_out for rows in self._rows.values()):
@@ -119,11 +135,3 @@ def _room(item: _Item, metrics: list[Metric]) -> int:
 
 def _was_reasoning(answer: Answer) -> bool:
     return not answer.stopped and bool(answer.reasoning)
-
-
-def _tally_losses(model: Contestant, rows: Rows) -> dict[Metric, list[Tallied]]:
-    if not (model.losses and len(rows)):
-        return {}
-    examples = rows.examples
-    found = zip(rows.groups, model.losses(examples), np.diff(examples.offsets(Per.TARGET)), strict=True)
-    return {LOSS: [Tallied(group, {"total": loss, "count": count}) for group, loss, count in found]}

@@ -15,7 +15,7 @@ from sft_core.errors import SftError
 from sft_core.evaluation import decoding
 from sft_core.evaluation.answers import Answer, AnswerReader
 from sft_core.evaluation.decoding import Request
-from sft_core.evaluation.metric import Floats
+from sft_core.evaluation.likelihood import Scored
 from sft_core.evaluation.questions import Question
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
@@ -28,7 +28,7 @@ from sft_core.train.model.positions import check_positions, length_class, max_po
 from sft_core.train.model.precision import autocast, compute_dtype
 from sft_core.train.model.spec import ModelSpec
 from sft_core.train.model.vocabulary import compare_tokens, size_to_grow_to
-from sft_core.train.validation import row_losses
+from sft_core.train.validation import row_scores
 
 _PASS_TOKENS = 8192
 _USEFUL_SLOTS = {"cpu": 64, "cuda": 256}
@@ -59,18 +59,19 @@ class LocalModel:
         # A new config, so that none of the model's settings, such as a repetition penalty, bends the greedy choice.
         self._model.generation_config = GenerationConfig(eos_token_id=sorted(self._stops), pad_token_id=self._pad_id)
 
-    def losses(self, examples: Examples) -> Floats:
-        """[examples]: summed over the targets of each, by the trainer's fast paths."""
+    def score(self, examples: Examples) -> Scored:
+        """By the trainer's fast paths."""
         self._module.use(self._paths)
         layout = self._module.layout(pad_id=self._pad_id)
-        layout = dataclasses.replace(layout, tokens=min(layout.tokens, _PASS_TOKENS))
-        losses = np.zeros(len(examples))
-        for rows, found in row_losses(self._module, examples, layout):
-            losses[rows] = found
-            progress.report(progress.Event("loss", len(rows)))
-        if not np.isfinite(losses).all():
+        tokens = min(layout.tokens, _PASS_TOKENS)
+        layout = dataclasses.replace(layout, tokens=tokens, tree_tokens=layout.tree_tokens and _PASS_TOKENS)
+        scores = np.zeros((len(examples), 1 + examples.are_pairs, 2))
+        for places, found in row_scores(self._module, examples, layout):
+            scores[places] = found.cpu().numpy()
+            progress.report(progress.Event("loss", len(places)))
+        if not np.isfinite(scores).all():
             raise SftError(f"The loss of {self._name} is not finite. Check its weights, or try --precision fp32.")
-        return losses
+        return Scored(log_probs=scores[:, :, 0].ravel(), losses=scores[:, 0, 1])
 
     def answer(self, questions: Sequence[Question], max_new_tokens: Sequence[int]) -> list[Answer]:
         limit = max_positions(self._model.config)

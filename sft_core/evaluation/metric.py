@@ -41,7 +41,3 @@ class Metric:
     higher_is_better: bool = True
     limits: tuple[float, float] = (-math.inf, math.inf)
     """No interval reaches past these."""
-
-
-LOSS = Metric("loss", lambda _: None, higher_is_better=False, limits=(0, math.inf))
-"""It tallies rows, and no answer."""

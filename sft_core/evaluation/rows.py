@@ -38,8 +38,10 @@ class Rows:
         return list(self.table["group"].to_pylist())
 
     def questions(self, most_rows: int) -> list[Question]:
-        """Every trained turn of a sample of the rows."""
-        table = self.table.take(pa.array(sample(list(range(len(self))), most_rows), pa.int64()))
+        """Every trained turn of a sample of the rows. A bad answer is no reference."""
+        is_labelled = "desirable" in example_columns(self.table.schema)
+        table = self.table.filter(self.table["desirable"]) if is_labelled else self.table
+        table = table.take(pa.array(sample(list(range(len(table))), most_rows), pa.int64()))
         examples, texts = examples_of(table), table.drop_columns([*example_columns(table.schema), "length"])
         rows = enumerate(texts.to_pylist())
         return [question for place, row in rows for question in questions_of(examples.take([place]), row)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from sft_core.data.results import Comparison, Evaluation, Generation, Scores
-from sft_core.evaluation.metric import Case, Metric
+from sft_core.evaluation.metric import Case, Floats, Metric
 from sft_core.evaluation.statistics import Tallied, compare, interval, score
 
 Tallies = dict[Metric, list[Tallied]]
@@ -17,6 +17,8 @@ class Part(NamedTuple):
     left_out: int
     tallies: Tallies
     generations: list[Generation]
+    log_probs: Floats | None = None
+    """Of each row."""
 
 
 Sheet = dict[str, Part]

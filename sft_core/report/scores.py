@@ -10,7 +10,7 @@ from sft_core.config.metric_names import BUILT_IN
 from sft_core.data.results import Comparison, Evaluation, Scores
 from sft_core.report.terminal import plain, say
 
-RANGES = {name: (0.0, 100.0 if name == "chrf" else 1.0) for name in BUILT_IN if name != "loss"}
+RANGES = {name: (0.0, 100.0 if name == "chrf" else 1.0) for name in BUILT_IN if name not in ("loss", "margin")}
 _EXAMPLES = 2
 _EXCERPT = 300
 _COLOURS = {"better": "green", "worse": "red", "unclear": "yellow"}

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from sft_core.data.examples import COLUMNS, Examples
+from sft_core.data.examples import COLUMNS, REQUIRED, Examples
 from sft_core.data.hashing import checksum, keyed_hash
 from sft_core.data.marked import TOKENS, compact
 from sft_core.store.manifest import Shard
@@ -31,6 +31,11 @@ def hash_rows(examples: Examples) -> Hashes:
             if default is None or (values[start:end] != default).any():
                 hashes[row] = xxh3_64_intdigest(name.encode() + values[start:end].tobytes(), seed=hashes[row])
     return np.array(hashes, np.uint64)
+
+
+def hash_tokens(rows: Examples) -> list[int]:
+    """Of each row's ids and labels alone, which is all that a model's score of it depends on."""
+    return list(hash_rows(Examples({name: rows.columns[name] for name in REQUIRED})).tolist())
 
 
 def hash_groups(source: str, groups: pa.ChunkedArray) -> Hashes:

@@ -2,6 +2,8 @@
 
 Their losses are summed, so the split does not change the result. All that depends on the data's values, such as which
 positions are trained, is worked out here. The device then needs to tell the host nothing.
+
+An example is one row, or for a pair two, which stay in one microbatch.
 """
 
 import dataclasses
@@ -9,16 +11,18 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from sft_core.data.examples import COLUMNS, Examples, Per
+from sft_core.data.model_rows import rows_of, target_weights
 from sft_core.data.packing import pack
-from sft_core.data.rows import Int32, Int64, offsets_of
+from sft_core.data.rows import Int32, Int64, gather, offsets_of
 from sft_core.loader.batches import Items
+from sft_core.train import prefixes
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,6 +43,19 @@ class Layout:
     pad_id: int = 0
     length_class: Callable[[Int32], NDArray[Any]] = np.zeros_like
     """Rows share a microbatch only if their lengths are of one class."""
+    tree_tokens: int | None = None
+    """Packed rows share their prefixes, and a microbatch that is one tree may have this many tokens."""
+
+
+class Tree(NamedTuple):
+    """How rows that share prefixes are put together again."""
+
+    key_places: torch.Tensor
+    """The places of each branch's whole row, end to end."""
+    key_bounds: torch.Tensor
+    """Where each of those starts and ends."""
+    prediction_of: torch.Tensor
+    """[targets]: rows that train the same token after the same prefix have one prediction of it."""
 
 
 @dataclass(frozen=True)
@@ -51,20 +68,26 @@ class PackedBatch:
     attention_mask: torch.Tensor | None
     """Only where rows are padded."""
     bounds: torch.Tensor
-    """[rows + 1]: the places where packed rows start and end. Their padding counts as a row."""
+    """The places where packed rows start and end, or in a tree their branches. Their padding counts as a row."""
     longest: int
-    """The most tokens between two bounds."""
+    """The most tokens of such a row."""
+    tree: Tree | None
     predictors: torch.Tensor
-    """[targets]: the place whose output predicts each."""
-    targets: torch.Tensor
-    """[targets]: the trained ids."""
+    """[predictions]: the place whose output makes each."""
+    predicted: torch.Tensor
+    """[predictions]: the trained ids. Outside a tree, each target is a prediction of its own."""
     weights: torch.Tensor
     """[targets]"""
-    example_of: torch.Tensor
+    row_of: torch.Tensor
     """[targets]: counted within this batch."""
-    example_count: int
     columns: dict[str, torch.Tensor]
-    """The examples' further columns, by example or by target. One by token has the values of the trained tokens."""
+    """The rows' further columns, by example or by target. One by token has the values of the trained tokens."""
+    example_count: int
+    """0 in an idle batch."""
+    rows: Examples
+    """They stay on the host."""
+    shared: Int64
+    """[rows]: how many of the first tokens of each are another's."""
 
     def to(self, device: torch.device) -> "PackedBatch":
         """Queue a copy to the device, and return at once."""
@@ -73,24 +96,35 @@ class PackedBatch:
             return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
         tensors: dict[str, Any] = {name: copy(value) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return dataclasses.replace(self, **tensors, columns={name: copy(v) for name, v in self.columns.items()})
+        tree = self.tree and Tree(*map(copy, self.tree))
+        return dataclasses.replace(self, **tensors, tree=tree, columns={n: copy(v) for n, v in self.columns.items()})
+
+    def sum_by_row(self, by_target: torch.Tensor) -> torch.Tensor:
+        return by_target.new_zeros(len(self.rows)).index_add(0, self.row_of, by_target)
 
 
-def microbatches(items: Items, layout: Layout, device: torch.device) -> list[PackedBatch]:
-    """A rank's share of a step, on its way to the device."""
-    return [lay_out(items.examples.take(rows), layout).to(device) for rows in split(items, layout)]
+def microbatches(items: Items, layout: Layout) -> list[PackedBatch]:
+    """A rank's share of a step, on the CPU."""
+    return [lay_out(items.examples.take(examples), layout) for examples in split(items, layout)]
 
 
 def split(items: Items, layout: Layout) -> Iterator[Int64]:
     """The examples of each microbatch."""
-    lengths, starts = items.examples.lengths, offsets_of(items.sizes)
-    classes, size = layout.length_class(lengths), layout.items or len(starts)
+    examples, starts = items.examples, offsets_of(items.sizes)
+    sides = [examples.lengths, examples.rejected.lengths] if examples.are_pairs else [examples.lengths]
+    lengths = np.column_stack(sides)
+    classes, size = layout.length_class(lengths.max(1)), layout.items or len(starts)
     for first in range(0, len(items.sizes), size):
         drawn = np.arange(starts[first], starts[min(first + size, len(items.sizes))])
         for length_class in np.unique(classes[drawn]):
-            rows = drawn[classes[drawn] == length_class]
-            groups = (pack if layout.packed else _group_for_padding)(lengths[rows], layout.tokens)
-            yield from (rows[group] for group in groups)
+            chosen = drawn[classes[drawn] == length_class]
+            if layout.tree_tokens:
+                groups = prefixes.group(examples.take(chosen), layout.tokens, layout.tree_tokens)
+            elif layout.packed:
+                groups = pack(lengths[chosen].sum(1), layout.tokens)
+            else:
+                groups = _group_for_padding(lengths[chosen].max(1) * len(sides), layout.tokens)
+            yield from (chosen[group] for group in groups)
 
 
 def _group_for_padding(lengths: Int32, tokens: int) -> list[list[int]]:
@@ -106,51 +140,64 @@ def _group_for_padding(lengths: Int32, tokens: int) -> list[list[int]]:
 
 def lay_out(examples: Examples, layout: Layout) -> PackedBatch:
     """One microbatch, on the CPU."""
-    lengths, bounds = examples.lengths, offsets_of(examples.lengths)
-    total, example_of = int(bounds[-1]), np.repeat(np.arange(len(examples)), lengths)
-    positions = np.arange(total) - bounds[example_of]
+    rows = rows_of(examples)
+    lengths, offsets = rows.lengths, offsets_of(rows.lengths)
+    row_of = np.repeat(np.arange(len(rows)), lengths)
+    positions = np.arange(offsets[-1]) - offsets[row_of]
+
+    trie = prefixes.Trie.of(rows) if layout.tree_tokens else prefixes.Trie.apart(len(rows))
+    back_in_order = np.argsort(trie.order)
+    key_places, key_bounds = trie.places(lengths[trie.order]), offsets_of(lengths[trie.order])
+    bounds = offsets_of(lengths[trie.order] - trie.shared)
     if layout.packed:
-        shape, places = (1, total + -total % layout.multiple), np.arange(total)
-        bounds = np.union1d(bounds, shape[1])
+        shape = 1, int(bounds[-1] + -bounds[-1] % layout.multiple)
+        places = gather(key_places, key_bounds[back_in_order], lengths.astype(np.int64))
+        key_places = np.append(key_places, np.arange(bounds[-1], shape[1]))
+        bounds, key_bounds = np.union1d(bounds, shape[1]), np.union1d(key_bounds, len(key_places))
     else:
-        shape = len(examples), int(lengths.max())
-        places = example_of * shape[1] + positions
+        shape = len(rows), int(lengths.max())
+        places = row_of * shape[1] + positions
 
     def placed(values: NDArray[Any], padding: int) -> torch.Tensor:
         grid = np.full(shape, padding, np.int64)
         grid.reshape(-1)[places] = values
         return torch.from_numpy(grid)
 
-    trained = np.flatnonzero(examples.is_target)
+    trained = np.flatnonzero(rows.is_target)
+    _, firsts, prediction_of = np.unique(places[trained], return_index=True, return_inverse=True)
+    tree = Tree(*map(torch.from_numpy, (key_places, key_bounds.astype(np.int32), prediction_of)))
     columns = {
-        name: torch.tensor(examples[name][trained] if COLUMNS[name].per is Per.TOKEN else examples[name])
-        for name in examples.optional
+        name: torch.tensor(rows[name][trained] if COLUMNS[name].per is Per.TOKEN else rows[name])
+        for name in rows.optional.keys() - {"loss_weights"}
     }
     return PackedBatch(
-        input_ids=placed(examples["input_ids"], layout.pad_id),
+        input_ids=placed(rows["input_ids"], layout.pad_id),
         position_ids=placed(positions, 0),
-        attention_mask=None if layout.packed else placed(np.ones(total), 0),
+        attention_mask=None if layout.packed else placed(np.ones(len(places)), 0),
         bounds=torch.from_numpy(bounds.astype(np.int32)),
-        longest=int(np.diff(bounds).max()),
-        predictors=torch.from_numpy(places[trained] - 1),
-        targets=torch.from_numpy(examples["labels"][trained].astype(np.int64)),
-        weights=torch.ones(len(trained)),
-        example_of=torch.from_numpy(example_of[trained]),
-        example_count=len(examples),
+        longest=int(np.diff(key_bounds).max()),
+        tree=tree if layout.tree_tokens else None,
+        predictors=torch.from_numpy(places[trained[firsts] - 1]),
+        predicted=torch.from_numpy(rows["labels"][trained[firsts]].astype(np.int64)),
+        weights=torch.from_numpy(target_weights(rows)),
+        row_of=torch.from_numpy(row_of[trained]),
         columns=columns,
+        example_count=len(examples),
+        rows=rows,
+        shared=trie.shared[back_in_order],
     )
 
 
 def made_up(lengths: list[int], vocab_size: int) -> Items:
     """Rows that are trained whole, for trying a model. Their ids are far from a vocabulary's special tokens."""
-    ids = (vocab_size // 4 + np.arange(sum(lengths)) * 7919 % max(vocab_size // 4, 1)).astype(np.int32)
+    ids = np.random.default_rng(0).integers(vocab_size // 4, vocab_size // 2 + 1, sum(lengths), np.int32)
     return Items(Examples.of(lengths, input_ids=ids, labels=ids), [1] * len(lengths))
 
 
 def idle_batch(layout: Layout, device: torch.device) -> PackedBatch:
     """A pass that weighs nothing, for a rank that has no rows while the others need it to take part."""
     batch = lay_out(made_up([3], 0).examples, layout)
-    return dataclasses.replace(batch, weights=torch.zeros_like(batch.weights)).to(device)
+    return dataclasses.replace(batch, weights=torch.zeros_like(batch.weights), example_count=0).to(device)
 
 
 def prefetched(values: Iterator[T], prepare: Callable[[T], U], device: torch.device) -> Generator[U, None, None]:

@@ -16,6 +16,7 @@ from sft_core.store.manifest import Manifest
 from sft_core.store.sealed import is_signed_markdown, sign_markdown
 from sft_core.store.storage import Store
 from sft_core.train.metrics import Metrics
+from sft_core.train.objectives.choice import objective_name
 from sft_core.train.out_folder import CARD
 
 
@@ -27,9 +28,10 @@ def write_card(
     old = out.read_if_present(CARD)
     if old is not None and not is_signed_markdown(old):
         return
-    counts = manifest.splits["train"]
+    counts, objective = manifest.splits["train"], objective_name(settings, manifest.kind)
     origin = [
         ("Base", _code(settings.model) + (f" at {_code(commit)}" if commit else "")),
+        ("Objective", objective.upper()),
         ("Method", f"LoRA of rank {settings.lora_rank}, merged" if settings.lora_rank else "Full fine-tuning"),
         ("Dataset", _code(result.dataset)),
         ("Version", f"{_code(result.dataset_version)}, with {counts.rows:,} rows and {counts.tokens:,} tokens"),
@@ -37,7 +39,7 @@ def write_card(
     ]
     shown = settings.model_dump(mode="json", exclude={"model", "out"}, exclude_none=True)
     sections = [
-        _front_matter(settings.model if commit else None, bool(settings.lora_rank)),
+        _front_matter(settings.model if commit else None, objective, bool(settings.lora_rank)),
         f"# A fine-tune of {_code(settings.model)}",
         _table(("Trained", "with sft-core"), origin),
         *notes,
@@ -49,10 +51,10 @@ def write_card(
     out.write(CARD, sign_markdown("".join(f"{section}\n\n" for section in sections).encode()))
 
 
-def _front_matter(hub_name: str | None, is_lora: bool) -> str:
+def _front_matter(hub_name: str | None, objective: str, is_lora: bool) -> str:
     """The Hub refuses a `base_model` that is not one of its own, such as a folder."""
     base = {"base_model": hub_name, "base_model_relation": "finetune"} if hub_name else {}
-    tags = ["sft", "sft-core", *(["lora"] if is_lora else [])]
+    tags = [objective, "sft-core", *(["lora"] if is_lora else [])]
     values = {"library_name": "transformers", "pipeline_tag": "text-generation", **base, "tags": tags}
     return f"---\n{yaml.safe_dump(values, sort_keys=False)}---"
 
@@ -65,6 +67,8 @@ def _scores(result: TrainResult, manifest: Manifest, metrics: Metrics) -> str:
     names = {_code(source): f"val_loss/{source}" for source in sources} | {"All": "val_loss"}
     if len(sources) == 1:
         names = {_code(sources[0]): "val_loss"}
+    if "val_reward_accuracy" in scored[-1]:
+        names["Reward accuracy"] = "val_reward_accuracy"
     rows = [
         (label, *(f"{line[name]:.4f}" if name in line else "" for line in (scored[0], scored[-1])))
         for label, name in names.items()

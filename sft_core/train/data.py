@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft_core.config.training import Training
+from sft_core.data.model_rows import chosen_sides
 from sft_core.errors import SftError
-from sft_core.loader.batches import Batches
+from sft_core.loader.batches import Batches, Items
 from sft_core.loader.dataset import Dataset, example_loader
 from sft_core.loader.loader import Loader, differences
 from sft_core.store.manifest import Manifest
@@ -58,6 +59,7 @@ def open_data(
             f"--global-batch-size {global_batch_size} cannot be shared by {ranks.count} processes. "
             "Use a multiple of that."
         )
+    view = _chosen_sides if manifest.kind == "pairs" and settings.objective == "sft" else None
     train = example_loader(
         Dataset(store, manifest),
         "train",
@@ -66,6 +68,7 @@ def open_data(
         seed=settings.seed,
         rank=ranks.index,
         world_size=ranks.count,
+        view=view,
         num_workers=settings.loader_workers,
         worker_init_fn=_ignore_sigterm,
     )
@@ -77,8 +80,12 @@ def open_data(
         train.load_state_dict(place)
     epochs = settings.epochs or (math.inf if settings.max_steps else 1)
     steps = int(min(epochs * len(train) - dropped, settings.max_steps or math.inf))
-    val = validation_loaders(store, manifest, ranks)
+    val = validation_loaders(store, manifest, ranks, view)
     return TrainingData(store, manifest, train, val, global_batch_size, steps, dropped)
+
+
+def _chosen_sides(items: Items) -> Items:
+    return Items(chosen_sides(items.examples), items.sizes)
 
 
 def _ignore_sigterm(worker: int) -> None:

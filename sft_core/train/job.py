@@ -38,11 +38,14 @@ from sft_core.train.model.vocabulary import (
     rows_for_lora,
     size_to_grow_to,
 )
+from sft_core.train.objectives.choice import ObjectiveName, objective_name
 from sft_core.train.out_folder import check_out
 
 _SECONDS_TO_REPAY_COMPILING = 300
 """This assumes that compiling takes a minute and saves a fifth, which has not been measured on a GPU."""
 _USUAL_MFU = 0.3
+_ROWS_IN_A_TREE = 4
+"""A larger tree is cut, though more would fit. Computing its prefix again then costs at most a quarter."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Job:
     base: PretrainedModel
     vocabulary: Vocabulary
     spec: ModelSpec
+    objective: ObjectiveName
     memory: MemoryModel
     """With the fast paths that the run will try."""
     expected_paths: FastPaths
@@ -74,7 +78,11 @@ class Job:
     def choose(self, paths: FastPaths) -> tuple[MemoryModel, Choices]:
         """What `auto` comes to with these fast paths. A resumed run keeps what it had."""
         useful = useful_tokens(self.base.config, paths, self.ranks.device)
-        memory = dataclasses.replace(self.memory, paths=paths, step_tokens=min(self.memory.step_tokens, useful))
+        in_a_tree = max(useful, _ROWS_IN_A_TREE * self.memory.longest_row) * paths.share_prefixes
+        step = self.memory.step_tokens
+        memory = dataclasses.replace(
+            self.memory, paths=paths, step_tokens=min(step, useful), step_tree_tokens=min(step, in_a_tree)
+        )
         kept = _kept_choices(self.checkpoint, self.settings, self.ranks)
         plan = kept.plan if kept else memory.plan(self.budget)
         return memory, Choices(hardware=_hardware(self.ranks), plan=plan, compiled=paths.compiled)
@@ -109,6 +117,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
     base = locate_model(named.at(found.commit_of(settings) if found else None), manifest, tokenizer)
     base = base.at(ranks.gather(base.commit())[0])
 
+    objective = objective_name(settings, manifest.kind)
     _check_supported(base, settings, ranks.device)
     vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
     checkpoint = found.read(vocabulary) if found else None
@@ -141,7 +150,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
     notes = [*_notes(base, spec, memory), *serving_notes(base, spec, vocabulary), skeleton.describe()]
     expected = memory.paths
     if recurrent_mixers(skeleton.model.get_decoder()):
-        expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False)
+        expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False, share_prefixes=False)
     job = Job(
         settings,
         ranks,
@@ -151,6 +160,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
         base,
         vocabulary,
         spec,
+        objective,
         memory,
         expected,
         budget,
@@ -184,6 +194,8 @@ def _memory_model(
     else:
         compiled = device.type == "cuda" and _repays_compiling(size, dtype, data, ranks)
     items = min(settings.batch_size or data.global_batch_size, data.global_batch_size // ranks.count)
+    rows = 2 if objective_name(settings, manifest.kind) == "dpo" else 1
+    item_tokens = rows * manifest.longest_row if settings.batching in ("padding", "bucketing") else manifest.max_length
     return MemoryModel(
         size=size,
         settings=settings,
@@ -191,11 +203,17 @@ def _memory_model(
         processes=ranks.count,
         master_dtype=spec.master_dtype,
         dtype=dtype,
-        paths=dataclasses.replace(paths, compiled=compiled, can_recompute=bool(settings.gradient_checkpointing)),
+        paths=dataclasses.replace(
+            paths,
+            share_prefixes=paths.share_prefixes and settings.share_prefixes,
+            compiled=compiled,
+            can_recompute=bool(settings.gradient_checkpointing),
+        ),
         is_quantized=spec.load_in_4bit or bool(base.quantization),
         has_eager_attention=skeleton.config.get_text_config()._attn_implementation == "eager",
         longest_row=manifest.longest_row,
-        step_tokens=items * (manifest.max_length if settings.batching == "packing" else manifest.longest_row),
+        rows_per_example=rows,
+        step_tokens=items * item_tokens,
     )
 
 
@@ -217,6 +235,9 @@ def _hardware(ranks: Ranks) -> str:
 
 def _check_resumable(checkpoint: Checkpoint, settings: Training, data: TrainingData, is_version_named: bool) -> None:
     changed = resuming.changed_settings(checkpoint, settings)
+    was_sft, is_sft = checkpoint.settings.get("objective") == "sft", settings.objective == "sft"
+    if data.manifest.kind == "pairs" and was_sft != is_sft:  # No other kind has a choice.
+        changed.append(f"the objective was {'sft' if was_sft else 'dpo'} and is now {'sft' if is_sft else 'dpo'}")
     changed += differences(checkpoint.loader, data.train.state_dict())
     if checkpoint.step > data.steps:
         changed.append(f"it has done {checkpoint.step} steps, and this run has {data.steps}")

@@ -42,6 +42,8 @@ class MemoryPlan:
     """FSDP holds whole gradients until a step's last pass."""
     keep_gathered: bool = False
     """FSDP holds whole weights until then."""
+    tree_tokens: int = 0
+    """A pass may be so large, where that lets its rows share a prefix."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,12 @@ class MemoryModel:
     is_quantized: bool
     has_eager_attention: bool
     longest_row: int
+    rows_per_example: int
+    """They are in one pass."""
     step_tokens: int
     """The most that a pass could hold: this process's share of a step, or fewer if more are of no use."""
+    step_tree_tokens: int = 0
+    """The same for a pass that is one tree."""
 
     def plan(self, budget: float) -> MemoryPlan:
         """Recompute as little as lets a pass keep the device busy. Then make the passes as large as fits."""
@@ -75,17 +81,27 @@ class MemoryModel:
                 plan = quicker
         if asked != "auto":
             return plan
-        low, high = min(self.longest_row, enough), self.step_tokens
+        low, high = min(self.longest_row, enough), max(self.step_tokens, self.step_tree_tokens)
         while low < high:
             middle = (low + high + 1) // 2
-            fits = self.fits(dataclasses.replace(plan, microbatch_tokens=middle), budget)
-            low, high = (middle, high) if fits else (low, middle - 1)
-        return dataclasses.replace(plan, microbatch_tokens=low)
+            low, high = (middle, high) if self.fits(self._with_tokens(plan, middle), budget) else (low, middle - 1)
+        return self._with_tokens(plan, low)
+
+    def _with_tokens(self, plan: MemoryPlan, tokens: int) -> MemoryPlan:
+        limits = min(tokens, self.step_tokens), min(tokens, self.step_tree_tokens)
+        return dataclasses.replace(plan, microbatch_tokens=limits[0], tree_tokens=limits[1])
+
+    def largest_pass(self, plan: MemoryPlan) -> int:
+        """In tokens."""
+        return max(plan.microbatch_tokens, plan.tree_tokens, self.longest_row * self.rows_per_example)
 
     def smaller(self, plan: MemoryPlan, largest: PackedBatch) -> MemoryPlan | None:
         """The plan to try after the largest pass of a step did not fit. None if nothing is left to give up."""
         tokens = largest.input_ids.numel()
-        fewer_tokens = dataclasses.replace(plan, microbatch_tokens=min(tokens, plan.microbatch_tokens) * 2 // 3)
+        fewer = min(tokens, max(plan.microbatch_tokens, plan.tree_tokens)) * 2 // 3
+        fewer_tokens = dataclasses.replace(
+            plan, microbatch_tokens=min(plan.microbatch_tokens, fewer), tree_tokens=min(plan.tree_tokens, fewer)
+        )
         if largest.example_count > 1 and (self.device.type == "cpu" or tokens > _ENOUGH_TOKENS["cuda"]):
             return fewer_tokens
         if plan.keep_gathered:
@@ -98,8 +114,7 @@ class MemoryModel:
         return fewer_tokens if largest.example_count > 1 else None
 
     def fits(self, plan: MemoryPlan, budget: float) -> bool:
-        tokens = max(plan.microbatch_tokens, self.longest_row)
-        return sum(self.parts(plan, tokens).values()) <= budget
+        return sum(self.parts(plan, self.largest_pass(plan)).values()) <= budget
 
     def parts(self, plan: MemoryPlan, tokens: int) -> dict[str, int]:
         """The bytes at the peak of a pass of this many tokens."""

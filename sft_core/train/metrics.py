@@ -3,6 +3,7 @@
 import functools
 import io
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import orjson
@@ -46,21 +47,24 @@ class Moment:
 
 @dataclass(frozen=True)
 class StepFigures:
-    """What a step has to log. Its loss and norm are on their way from the device, and are there once it has `ended`."""
+    """What a step has to log. Its results are on their way from the device, and are there once it has `ended`."""
 
     step: int
-    loss_and_norm: torch.Tensor
+    results: torch.Tensor
+    """The loss, the gradient's norm, and the objective's tallies."""
     ended: Moment
     learning_rate: float
     tokens: int
     computed_tokens: int
     flops: float
+    of_tallies: Callable[[list[float]], dict[str, float]]
 
     def read(self, started: Moment, peak_flops: float) -> dict[str, float]:
         seconds = self.ended.seconds_since(started)
-        loss, norm = self.loss_and_norm.tolist()
+        loss, norm, *tallies = self.results.tolist()
         return {
             "loss": loss,
+            **self.of_tallies(tallies),
             "learning_rate": self.learning_rate,
             "grad_norm": norm,
             "tokens": self.tokens,
@@ -99,7 +103,7 @@ def _draw(metrics: Metrics) -> bytes:
     for name, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
         if points := [(line["step"], line[name]) for line in metrics if name in line]:
             axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.4)
-    axes.set(xlabel="step", ylabel="loss per trained token")
+    axes.set(xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

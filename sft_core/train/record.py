@@ -9,7 +9,7 @@ from sft_core.data.results import TrainResult
 from sft_core.store.storage import Store
 
 RECORD, RECORD_FORMAT = "training.json", 1
-TRAINED_ROWS = "trained_rows.parquet"
+TRAINED_ROWS, REFERENCE_SCORES = "trained_rows.parquet", "reference_scores.parquet"
 
 
 def write_record(result: TrainResult, settings: Training) -> None:
@@ -29,5 +29,5 @@ def finished_run(settings: Training, version: str) -> TrainResult | None:
 
 
 def _what_is_trained(settings: Training) -> dict[str, object]:
-    others = {"batch_size", "microbatch_tokens", "gradient_checkpointing", "compile", "promote_on"}
+    others = {"batch_size", "microbatch_tokens", "gradient_checkpointing", "compile", "share_prefixes", "promote_on"}
     return settings.model_dump(exclude=others) | {"global_batch_size": settings.rows_per_step(settings.nproc)}

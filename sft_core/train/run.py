@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -20,10 +21,12 @@ from sft_core.train.job import Job, describe_choices, serving_notes
 from sft_core.train.metrics import Metrics, write_metrics
 from sft_core.train.model.build import BuiltModel, build_model
 from sft_core.train.model.export import Export
-from sft_core.train.objectives.sft import SFT
+from sft_core.train.model.positions import max_positions
+from sft_core.train.objectives.choice import make_objective
 from sft_core.train.optim import StochasticAdamW
 from sft_core.train.out_folder import check_out, checkpoint_steps
 from sft_core.train.record import write_record
+from sft_core.train.reference import score_reference
 from sft_core.train.stopping import on_sigterm
 from sft_core.train.trackers import tracking
 from sft_core.train.trained_rows import write_trained_rows
@@ -74,10 +77,14 @@ def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
     settings, ranks, memory = job.settings, job.ranks, job.memory
     for note in job.notes:
         ranks.report(message=note)
+    is_sft, is_sharded = job.objective == "sft", settings.sharding == "fsdp"
+    # Under a model's own dropout, it would differ from its reference before it has learnt anything.
     model = build_model(
-        job.base, job.spec, ranks, memory.dtype, memory.paths, settings.sharding == "fsdp", settings.seed
+        job.base, job.spec, ranks, memory.dtype, memory.paths, is_sharded, settings.seed, own_dropout=is_sft
     )
-    trainer, notes = Trainer(job, model, SFT), list(model.notes)
+    longest = min(job.data.manifest.max_length, max_positions(job.base.config) or sys.maxsize)
+    objective = make_objective(settings, job.data.store, job.data.manifest, ranks, longest)
+    trainer, notes = Trainer(job, model, objective), list(model.notes)
     optimizer = trainer.optimizer
     if model.module.paths.compiled and isinstance(optimizer, StochasticAdamW) and (problem := optimizer.compile(ranks)):
         notes.append(f"The optimizer is not compiled: {problem}.")
@@ -86,6 +93,8 @@ def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
     if ranks.count > 1:
         trainer.agree_on_memory()
     ranks.report(message=describe_choices(job.chosen(trainer.choices)))
+    if not is_sft:
+        trainer.runner.reference = score_reference(job, trainer)
     set_seed(settings.seed + ranks.index)  # Equal weights, but different dropout.
     if job.checkpoint:
         restore(folder_of(job.out, job.checkpoint.step), job.checkpoint, trainer.trained, optimizer, ranks)

@@ -8,35 +8,30 @@ import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
+from sft_core.data.examples import Examples
 from sft_core.errors import SftError
 from sft_core.loader.batches import Items
-from sft_core.train import validation
-from sft_core.train.batching import Layout, PackedBatch, idle_batch, lay_out, made_up, microbatches, prefetched
+from sft_core.train.batching import PackedBatch, idle_batch, lay_out, made_up, prefetched
 from sft_core.train.distributed import full_tensor
 from sft_core.train.job import Job
-from sft_core.train.memory import MemoryPlan, unless_out_of_memory
+from sft_core.train.memory import unless_out_of_memory
 from sft_core.train.metrics import Moment, StepFigures, peak_flops
 from sft_core.train.model import parallel
 from sft_core.train.model.build import BuiltModel
-from sft_core.train.objectives import Objective
+from sft_core.train.objectives import GlobalBatch, Objective
+from sft_core.train.objectives.sft import SFT
 from sft_core.train.optim import make_optimizer, rate_factor
+from sft_core.train.runner import Batch, MicrobatchRunner
+from sft_core.train.validation import without_gradients
 
 STEPS_AHEAD = {"cpu": 0, "cuda": 1}
 """How many steps the host may queue before it reads a loss."""
 Log = Callable[[int, dict[str, float]], None]
-
-
-class Batch(NamedTuple):
-    """One rank's share of a step, laid out."""
-
-    items: Items
-    plan: MemoryPlan
-    microbatches: list[PackedBatch]
 
 
 class _Unread(NamedTuple):
@@ -59,22 +54,24 @@ class Trainer:
         self.optimizer = make_optimizer(self.trained, job.settings.weight_decay)
         self.steps_done = 0
         self._has_diverged = torch.zeros((), device=job.ranks.device)
-        self._memory, self.choices = job.choose(model.module.paths)
-        self._follow(self.choices.plan)
+        self.runner = MicrobatchRunner(job, model)
+        self._memory, self.choices = self.runner.memory, self.runner.choices
 
     def step(self, batch: Batch) -> StepFigures:
         """One update. The loss is a mean over the global batch, however that is split among ranks and passes."""
-        ranks, examples = self._ranks, batch.items.examples
+        ranks, passes, size = self._ranks, batch.microbatches, self._memory.size
         count, tokens, computed, flops = ranks.sum(
-            self._objective.count(examples),
-            int(examples.lengths.sum()),
-            sum(each.input_ids.numel() for each in batch.microbatches),
-            self._memory.size.flops(examples.lengths, int(examples.is_target.sum())),
+            self._objective.count(batch.items.examples),
+            sum(int(each.rows.lengths.sum()) for each in passes),
+            sum(each.input_ids.numel() for each in passes),
+            sum(size.flops(each.rows.lengths, len(each.predicted), each.shared) for each in passes),
         )
 
         scale = ranks.count / count  # Ranks' gradients are averaged.
-        loss = self._in_memory(batch, lambda passes: self.forward_backward(passes, scale))
-        loss = ranks.sum_on_device(loss) / count
+        objective = self._objective_over(lambda: [batch])
+        sums = self.runner.in_memory(batch, lambda passes: self.forward_backward(passes, scale, objective))
+        sums = ranks.sum_on_device(sums)
+        loss = sums[0] / count
         limit = self._settings.max_grad_norm or math.inf
         norm = full_tensor(torch.nn.utils.clip_grad_norm_(self.trained.values(), limit)).float()
 
@@ -88,27 +85,30 @@ class Trainer:
         parallel.clear_gradients(self._wrapped)
         self.steps_done += 1
 
-        on_host = torch.stack([loss, norm])
+        on_host = torch.cat([torch.stack([loss, norm]), sums[1:]])
         on_host = on_host.to("cpu", non_blocking=True) if on_host.is_cuda else on_host
         figures = rate, int(tokens), int(computed), flops / ranks.count
-        return StepFigures(self.steps_done, on_host, Moment(ranks.device), *figures)
+        of_tallies = functools.partial(objective.figures, count=count)
+        return StepFigures(self.steps_done, on_host, Moment(ranks.device), *figures, of_tallies)
 
-    def forward_backward(self, batches: list[PackedBatch], scale: float) -> torch.Tensor:
-        """Add the gradients of `scale` times the batches' summed loss, and give that sum."""
-        plan, total = self.choices.plan, torch.zeros((), device=self._ranks.device)
+    def forward_backward(self, batches: list[PackedBatch], scale: float, objective: Objective = SFT) -> torch.Tensor:
+        """Add the gradients of `scale` times the batches' summed loss. Gives that sum, and then the tallies."""
+        plan, total = self.choices.plan, torch.zeros(1 + objective.tally_count, device=self._ranks.device)
         for number, batch in enumerate(batches, 1):
             accumulating = parallel.accumulating(
                 self._wrapped, number == len(batches), plan.reduce_once, plan.keep_gathered
             )
             with accumulating, self._module.quick_products():
-                loss = self._wrapped(batch, self._objective).total
-                (loss * scale).backward()
-            total += loss.detach()
+                losses = self._wrapped(batch, objective)
+                (losses.total * scale).backward()
+            if batch.example_count:
+                total += torch.cat([losses.total.detach()[None], losses.tallies])
         return total
 
     def learning_rate(self, steps_done: int) -> float:
         settings = self._settings
-        peak = settings.learning_rate or (2e-4 if settings.lora_rank else 2e-5)
+        full, lora = (2e-5, 2e-4) if self._job.objective == "sft" else (1e-6, 1e-5)
+        peak = settings.learning_rate or (lora if settings.lora_rank else full)
         return peak * rate_factor(steps_done, self._job.data.steps, settings.schedule, settings.warmup_fraction)
 
     def train(self, log: Log, is_pause: Callable[[], bool]) -> Generator[None, None, None]:
@@ -139,38 +139,51 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         """`val_loss`, and that of each source if there are several. Empty with no validation rows."""
-        data, score = self._job.data, functools.partial(validation.losses, self._module, self._objective)
-
-        def losses_of(items: Items) -> torch.Tensor:
-            return self._in_memory(self.lay_out(items), score)
-
-        sums = {
-            source: validation.summed_loss(losses_of, self._objective, loader, self._ranks)
-            for source, loader in data.val.items()
-        }
-        if not sums:
+        data, ranks = self._job.data, self._ranks
+        if not data.val:
             return {}
-        total, count = map(sum, zip(*sums.values(), strict=True))
-        if not math.isfinite(total):
+        objective = self._objective_over(lambda: map(self.lay_out, itertools.chain(*data.val.values())))
+        sums = {}
+        for source, loader in data.val.items():
+            found, count = torch.zeros(1 + objective.tally_count, dtype=torch.float64, device=ranks.device), 0.0
+            for items in loader:
+                found += self.runner.sums(self.runner.split(items), objective)
+                count += objective.count(items.examples)
+            sums[source] = ranks.sum(count, *found.tolist())
+        count, loss, *tallies = map(sum, zip(*sums.values(), strict=True))
+        if not math.isfinite(loss):
             raise SftError(
                 f"The validation loss is not finite at step {self.steps_done}. "
                 "Check the model, or lower --learning-rate."
             )
-        of_sources = {f"val_loss/{source}": loss / count for source, (loss, count) in sums.items()}
-        return {"val_loss": total / count} | (of_sources if len(data.manifest.sources) > 1 else {})
+        figures = {f"val_{name}": value for name, value in objective.figures(tallies, count).items()}
+        of_sources = {f"val_loss/{source}": found[1] / found[0] for source, found in sums.items()}
+        return {"val_loss": loss / count} | figures | (of_sources if len(data.manifest.sources) > 1 else {})
+
+    def _objective_over(self, batches: Callable[[], Iterable[Batch]]) -> Objective:
+        """For a global batch, of which these are this rank's share."""
+
+        def total(count: Callable[[Examples], float]) -> float:
+            return self._ranks.sum(sum(count(batch.items.examples) for batch in batches()))[0]
+
+        def tally_mismatched(objective: Objective) -> torch.Tensor:
+            sums = [self.runner.sums(batch.mismatched, objective) for batch in batches() if batch.mismatched]
+            return self._ranks.sum_on_device(torch.stack(sums).sum(0))[1:]
+
+        return self._objective.over(GlobalBatch(total, tally_mismatched))
 
     def agree_on_memory(self) -> None:
         """Try the largest pass on every rank, and shrink the plan until it fits on all. A step cannot be redone."""
         vocab_size, longest = self._module.model.config.get_text_config().vocab_size, self._memory.longest_row
         while True:
-            plan, layout = self.choices.plan, self._layout(self.choices.plan)
-            tokens = max(plan.microbatch_tokens, longest)
+            plan, layout = self.choices.plan, self.runner.layout(self.choices.plan)
+            tokens = self._memory.largest_pass(plan)
             rows = -(-tokens // longest)
             lengths = [longest] + [(tokens - longest) // max(rows - 1, 1)] * (rows - 1)
             largest = lay_out(made_up([n for n in lengths if n], vocab_size).examples, layout)
             if not self._ranks.any(not self._fits(largest)):
                 return
-            self._shrink(plan, largest)
+            self.runner.shrink(plan, largest)
 
     def _fits(self, largest: PackedBatch) -> bool:
         device, idle = self._ranks.device, idle_batch(self._module.layout(), self._ranks.device)
@@ -184,43 +197,9 @@ class Trainer:
         with parallel.in_isolation(self._wrapped):
             return unless_out_of_memory(try_passes) is not None
 
-    def _in_memory(self, batch: Batch, run: Callable[[list[PackedBatch]], torch.Tensor]) -> torch.Tensor:
-        """Run a batch's passes. One process that runs out of memory starts over, with smaller ones."""
-        while True:
-            if batch.plan != self.choices.plan:
-                batch = self.lay_out(batch.items)
-            passes = parallel.in_step_with_others(batch.microbatches, self._module, self._ranks)
-            if (loss := unless_out_of_memory(functools.partial(run, passes))) is not None:
-                return loss
-            if self._ranks.count > 1:
-                raise SftError(
-                    f"Training ran out of memory in step {self.steps_done + 1}. Run it again with --microbatch-tokens "
-                    f"{batch.plan.microbatch_tokens // 2} or --gradient-checkpointing. It resumes from any checkpoint."
-                )
-            parallel.abandon_pass(self._wrapped)
-            self._shrink(batch.plan, max(passes, key=lambda each: each.input_ids.numel()))
-
-    def _shrink(self, plan: MemoryPlan, largest: PackedBatch) -> None:
-        smaller = self._memory.smaller(plan, largest)
-        if smaller is None:
-            raise MemoryError
-        self._follow(smaller)
-        self._ranks.report(
-            message=f"A pass of {largest.input_ids.numel():,} tokens ran out of memory. Going on with at most "
-            f"{smaller.microbatch_tokens:,} tokens a pass, and {smaller.recomputed_blocks} blocks recomputed."
-        )
-
-    def _follow(self, plan: MemoryPlan) -> None:
-        self.choices.plan = plan
-        self._module.use(self._module.paths, plan.recomputed_blocks)
-
-    def _layout(self, plan: MemoryPlan) -> Layout:
-        pad_id = self._job.data.manifest.tokenizer.pad_id
-        return self._module.layout(plan.microbatch_tokens, self._settings.batch_size, pad_id)
-
     def lay_out(self, items: Items) -> Batch:
-        plan = self.choices.plan
-        return Batch(items, plan, microbatches(items, self._layout(plan), self._ranks.device))
+        mismatched = self._objective.mismatched(items)
+        return self.runner.split(items)._replace(mismatched=mismatched and self.runner.split(mismatched))
 
     @contextlib.contextmanager
     def _rest_of_epoch(self) -> Iterator[Iterator[Batch]]:
@@ -236,10 +215,8 @@ class Trainer:
         # One at a time, since a NaN may spread to all rows of a pass.
         layout = self._module.layout()
         alone = [lay_out(items.examples.take([row]), layout).to(ranks.device) for row in range(len(origins))]
-        losses = validation.losses(
-            self._module, self._objective, parallel.in_step_with_others(alone, self._module, ranks)
-        )
-        bad = [origin for origin, loss in zip(origins, losses.tolist(), strict=False) if not math.isfinite(loss)]
+        losses = without_gradients(self._module, SFT, parallel.in_step_with_others(alone, self._module, ranks))
+        bad = [origin for origin, loss in zip(origins, losses, strict=False) if not loss.objective.isfinite()]
         everyone = ranks.gather((bad, origins))
         rows = [row for bad, _ in everyone for row in bad] or [row for _, read in everyone for row in read]
         return SftError(

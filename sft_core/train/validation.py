@@ -13,52 +13,42 @@ from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
 from sft_core.train.batching import Layout, PackedBatch, lay_out, split
 from sft_core.train.distributed import Ranks
-from sft_core.train.model.loss_module import LossModule
+from sft_core.train.model.loss_module import Losses, LossModule
 from sft_core.train.objectives import Objective
-from sft_core.train.objectives.sft import SFT_BY_EXAMPLE
+from sft_core.train.objectives.sft import SFT_BY_ROW
 
 _ROWS_AT_ONCE = 64
 
 
-def validation_loaders(store: Store, manifest: Manifest, ranks: Ranks) -> dict[str, Loader]:
+def validation_loaders(
+    store: Store, manifest: Manifest, ranks: Ranks, view: Callable[[Items], Items] | None
+) -> dict[str, Loader]:
     """One for each source that has validation rows."""
     loaders = {}
     for source in manifest.sources:
         if shards := [shard for shard in manifest.shards if (shard.source, shard.split) == (source, "val")]:
             dataset = Dataset(store, manifest.model_copy(update={"shards": shards}))
             loaders[source] = example_loader(
-                dataset, "val", batch_size=_ROWS_AT_ONCE, rank=ranks.index, world_size=ranks.count
+                dataset, "val", batch_size=_ROWS_AT_ONCE, rank=ranks.index, world_size=ranks.count, view=view
             )
     return loaders
 
 
-def summed_loss(
-    losses_of: Callable[[Items], torch.Tensor], objective: Objective, loader: Loader, ranks: Ranks
-) -> tuple[float, float]:
-    """The loss of all rows on all ranks, and the count that it is a mean over."""
-    total, count = torch.zeros((), dtype=torch.float64, device=ranks.device), 0.0
-    for items in loader:
-        total += losses_of(items).double().sum()
-        count += objective.count(items.examples)
-    loss, count = ranks.sum(float(total), count)
-    return loss, count
-
-
 @torch.no_grad()
-def losses(module: LossModule, objective: Objective, batches: list[PackedBatch]) -> torch.Tensor:
-    """[batches], with no dropout, and without what a model adds to its loss."""
+def without_gradients(module: LossModule, objective: Objective, batches: list[PackedBatch]) -> list[Losses]:
+    """For each batch, with no dropout."""
     was_training = module.training
     try:
         with module.eval().quick_products():
-            return torch.stack([module(batch, objective).objective for batch in batches])
+            return [module(batch, objective) for batch in batches]
     finally:
         module.train(was_training)
 
 
-def row_losses(module: LossModule, examples: Examples, layout: Layout) -> Iterator[tuple[Int64, list[float]]]:
-    """For each pass, the places of its examples, and the summed loss of each."""
+def row_scores(module: LossModule, examples: Examples, layout: Layout) -> Iterator[tuple[Int64, torch.Tensor]]:
+    """For each pass, the places of its examples, and [examples, their rows, 2] as `SFT_BY_ROW` tallies them."""
     for start in range(0, len(examples), _ROWS_AT_ONCE):
         some = examples.take(range(start, min(start + _ROWS_AT_ONCE, len(examples))))
-        for rows in split(Items(some, [1] * len(some)), layout):
-            batch = lay_out(some.take(rows), layout).to(module.device)
-            yield start + rows, losses(module, SFT_BY_EXAMPLE, [batch])[0].tolist()
+        for places in split(Items(some, [1] * len(some)), layout):
+            batch = lay_out(some.take(places), layout).to(module.device)
+            yield start + places, without_gradients(module, SFT_BY_ROW, [batch])[0].tallies.view(len(places), -1, 2)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sft_core.evaluation.metric import LOSS, Metric
+from sft_core.evaluation.likelihood import LOSS
+from sft_core.evaluation.metric import Metric
 from sft_core.evaluation.statistics import Tallied, compare, interval, score
 
 RATE = Metric("rate", lambda _: None)

@@ -99,7 +99,7 @@ def test_an_epoch_trains_every_token_once_as_the_dry_run_says(small, settings, t
     forward_backward, counts = Trainer.forward_backward, []
 
     def count(trainer, batches, scale):
-        counts.extend(len(batch.targets) for batch in batches)
+        counts.extend(len(batch.predicted) for batch in batches)
         return forward_backward(trainer, batches, scale)
 
     monkeypatch.setattr(Trainer, "forward_backward", count)

@@ -36,9 +36,9 @@ def items_of(masks):
 def test_every_target_is_predicted_once_from_the_token_before_it_in_its_own_row(masks, layout):
     items, found = items_of(masks), []
     position_of = [0, *(position for mask in masks for position in range(len(mask)))]
-    for batch in microbatches(items, layout, CPU):
+    for batch in microbatches(items, layout):
         ids = batch.input_ids.flatten()
-        assert (ids[batch.predictors] + 1).tolist() == batch.targets.tolist()
+        assert (ids[batch.predictors] + 1).tolist() == batch.predicted.tolist()
         assert batch.position_ids.flatten().tolist() == [position_of[number] for number in ids]
         assert batch.example_count <= (layout.items or len(masks))
         assert batch.example_count == 1 or (ids > 0).sum() <= layout.tokens
@@ -50,7 +50,7 @@ def test_every_target_is_predicted_once_from_the_token_before_it_in_its_own_row(
         else:
             assert batch.example_count == 1 or len(ids) <= layout.tokens
             assert batch.attention_mask.tolist() == (batch.input_ids > 0).int().tolist()
-        found += batch.targets.tolist()
+        found += batch.predicted.tolist()
     labels = items.examples["labels"].tolist()
     assert sorted(found) == [label for label in labels if label > 0 and position_of[label]]
 
@@ -68,7 +68,7 @@ def test_a_further_column_reaches_the_objective_by_target_or_by_example(monkeypa
     examples, _ = items_of([[True, False, True], [False, True, True]])
     examples = examples.with_columns(weight=np.arange(6) / 2, scores=[[3, 30], [5, 50], [6, 60]], good=[1, 0])
     batch = lay_out(examples.take([1, 0]), Layout(packed)).to(CPU)
-    assert (batch.targets.tolist(), batch.example_of.tolist()) == ([5, 6, 3], [0, 0, 1])
+    assert (batch.predicted.tolist(), batch.row_of.tolist()) == ([5, 6, 3], [0, 0, 1])
     assert {name: values.tolist() for name, values in batch.columns.items()} == {
         "weight": [2, 2.5, 1],
         "scores": [[5, 50], [6, 60], [3, 30]],

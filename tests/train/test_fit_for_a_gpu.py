@@ -68,7 +68,7 @@ def test_a_whole_step_reads_nothing_back_and_runs_on_the_flash_kernel(on_meta, f
     batch = meta.lay_out(made_up([100, 150, 30, 170], 257))
     with Recorder() as seen:
         figures = meta.step(batch)
-    assert figures.loss_and_norm.is_meta
+    assert figures.results.is_meta
     assert [each.input_ids.numel() % 128 for each in batch.microbatches] == [0, 0]
     assert seen.operators["_varlen_attn_backward"] == 2 * 2, "in each block of each pass"
     assert not [operator for operator in seen.operators if "scaled_dot_product" in operator]
@@ -155,7 +155,7 @@ def test_a_step_never_waits_for_the_gpu(ready, values):
         figures = run.trainer.step(run.trainer.lay_out(run.batch.items))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert figures.ended.seconds_since(figures.ended) == 0 < figures.loss_and_norm[0]
+    assert figures.ended.seconds_since(figures.ended) == 0 < figures.results[0]
 
 
 @needs_gpu

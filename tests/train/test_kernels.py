@@ -75,6 +75,7 @@ def test_variable_length_attention_equals_a_dense_mask(lengths, window, value_si
     tensors = leaves((1, 4, tokens, 16), (1, 2, tokens, 16), (1, 2, tokens, value_size), dtype=dtype)
     bounds = torch.tensor([0, *lengths]).cumsum(0).to(DEVICE, torch.int32)
     options = {"cu_seq_lens_q": bounds, "max_length_q": max(lengths), "scaling": 0.3, "sliding_window": window}
+    options["cu_seq_lens_k"] = bounds
     found, _ = attention.attend(None, *tensors, None, **options)
     expected = masked_attention(*tensors, lengths, window, 0.3)
     upstream = torch.randn_like(expected)

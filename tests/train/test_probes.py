@@ -26,7 +26,8 @@ def break_attention(monkeypatch, how):
         if how == "fails":
             fail()
         if how == "leaks":
-            named |= {"cu_seq_lens_q": named["cu_seq_lens_q"][[0, -1]], "max_length_q": query.shape[2]}
+            named |= {name: named[name][[0, -1]] for name in ("cu_seq_lens_q", "cu_seq_lens_k")}
+            named |= {"max_length_q": query.shape[2]}
         return attention.attend(
             module, query, key, wrong_gradient(value) if how == "differs" else value, *more, **named
         )
@@ -79,7 +80,7 @@ def test_a_broken_fast_path_is_turned_off_and_training_goes_on(tune, family, mon
 
 def test_in_bf16_sound_paths_pass_and_a_broken_one_still_shows(ready, family, monkeypatch):
     for name in ("llama", "qwen3", "gemma3", "qwen3_moe"):
-        assert ready(model=family(name), precision="bf16").model.notes == []
+        assert ready(model=family(name), precision="bf16", share_prefixes=name != "qwen3_moe").model.notes == []
     break_attention(monkeypatch, "differs")
     assert not ready(precision="bf16").model.module.paths.varlen_attention
 

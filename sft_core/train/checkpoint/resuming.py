@@ -17,9 +17,13 @@ _FIXED = (
     *("model", "revision", "config_overrides", "load_in_4bit"),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     *("learning_rate", "schedule", "warmup_fraction", "weight_decay", "max_grad_norm"),
+    *("beta", "sft_weight", "length_normalized"),
 )
 """Settings that a resumed run must keep. The loader checks those of the order."""
-_OF_THE_CHOICES = ("microbatch_tokens", "gradient_checkpointing", "compile", "batch_size", "precision", "attention")
+_OF_THE_CHOICES = (
+    *("microbatch_tokens", "gradient_checkpointing", "compile", "share_prefixes"),
+    *("batch_size", "precision", "attention"),
+)
 
 
 def changed_settings(checkpoint: Checkpoint, settings: Training) -> list[str]:

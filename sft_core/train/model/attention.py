@@ -2,13 +2,16 @@
 
 On a GPU it is the variable-length flash kernel that ships with torch. A CPU has none, and takes the rows one by one
 inside an operator of ours, so that a compiled block is the same for any rows.
+
+In a tree, a row's queries are only its branch, and its keys are gathered from the places of all its tokens. A query
+then sees the keys up to its own, counted from the end of both, and a window counts depth.
 """
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -31,6 +34,8 @@ def attend(
     *,
     cu_seq_lens_q: Tensor,
     max_length_q: int,
+    cu_seq_lens_k: Tensor,
+    key_places: Tensor | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
@@ -42,12 +47,14 @@ def attend(
     if value_size < query.shape[-1]:  # As in latent attention. The kernels want one size.
         value = functional.pad(value, (0, query.shape[-1] - value_size))
     query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    if key_places is not None:  # Through fp32, in which the gradients of the copies are then summed.
+        key, value = (tensor.float().index_select(0, key_places).to(dtype) for tensor in (key, value))
     behind = sliding_window - 1 if sliding_window else _NO_WINDOW
     output: Any
     if device == "cpu":
-        output, _ = _attend_on_cpu(query, key, value, cu_seq_lens_q, behind, scaling)
+        output, _ = _attend_on_cpu(query, key, value, cu_seq_lens_q, cu_seq_lens_k, behind, scaling)
     else:
-        bounds = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
+        bounds = cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_q
         output = varlen_attn(query, key, value, *bounds, scale=scaling, window_size=(behind, 0), **_GROUPED)
     return output[None, :, :, :value_size], None
 
@@ -99,37 +106,60 @@ def using_attention(model: Any, name: str) -> Iterator[None]:
 
 @torch.library.custom_op("sft_core::varlen_attention", mutates_args=())
 def _attend_on_cpu(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, behind: int, scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, key_bounds: Tensor, behind: int, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """From [tokens, heads, size] each. Gives the same shape, and each softmax's log-sum."""
+    """From [tokens, heads, size] each. Gives the queries' shape, and each softmax's log-sum."""
     output, log_sums = _outputs(query)
-    for row, options in _rows(bounds, behind, scale):
-        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_cut(row, query, key, value), **options)
-        output[row], log_sums[row] = (tensor[0].transpose(0, 1) for tensor in found)
+    for block in _blocks(bounds, key_bounds, behind):
+        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *_cut(block.queries, query), *_cut(block.keys, key, value), **block.options(scale)
+        )
+        found, log_sum = (tensor[0].transpose(0, 1) for tensor in results)
+        if block.is_prefix:  # Two softmaxes make one, each by its part of the whole sum.
+            part = torch.sigmoid(log_sum - log_sums[block.queries])[..., None]
+            found, log_sum = output[block.queries].float().lerp(found, part), log_sum.logaddexp(log_sums[block.queries])
+        output[block.queries], log_sums[block.queries] = found, log_sum
     return output, log_sums
 
 
 @torch.library.custom_op("sft_core::varlen_attention_backward", mutates_args=())
 def _gradients_on_cpu(
-    gradient: Tensor, saved: list[Tensor], bounds: Tensor, behind: int, scale: float | None
+    gradient: Tensor, saved: list[Tensor], bounds: Tensor, key_bounds: Tensor, behind: int, scale: float | None
 ) -> list[Tensor]:
     """`saved` has the query, key, value, output and log-sums. Gives the gradients of the first three."""
-    gradients: list[Tensor] = _gradients(gradient, saved)
-    for row, options in _rows(bounds, behind, scale):
-        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_cut(row, gradient, *saved), **options
-        )
-        for whole, part in zip(gradients, found, strict=True):
-            whole[row] = part[0].transpose(0, 1)
+    query, key, value, *results = saved
+    gradients = [tensor.zero_() for tensor in _gradients(gradient, saved)]
+    for block in _blocks(bounds, key_bounds, behind):
+        inputs = *_cut(block.queries, gradient, query), *_cut(block.keys, key, value), *_cut(block.queries, *results)
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, **block.options(scale))
+        for whole, where, part in zip(gradients, (block.queries, block.keys, block.keys), found, strict=True):
+            whole[where] += part[0].transpose(0, 1)
     return gradients
 
 
-def _rows(bounds: Tensor, behind: int, scale: float | None) -> Iterator[tuple[slice, dict[str, Any]]]:
-    for start, end in pairwise(bounds.tolist()):
-        options: dict[str, Any] = {"dropout_p": 0.0, "is_causal": True, "scale": scale}
-        if _NO_WINDOW < behind < end - start - 1:
-            options["attn_mask"] = torch.full((end - start, end - start), -torch.inf).tril_(-behind - 1)
-        yield slice(start, end), options
+class _Block(NamedTuple):
+    """One call of the CPU's kernel. It counts from the first query and key, so a shared prefix has a call apart."""
+
+    queries: slice
+    keys: slice
+    is_prefix: bool
+    behind: int
+
+    def options(self, scale: float | None) -> dict[str, Any]:
+        options: dict[str, Any] = {"dropout_p": 0.0, "is_causal": not self.is_prefix, "scale": scale}
+        shape = self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
+        ahead = shape[1] * self.is_prefix  # How far the first query is from the first key.
+        if _NO_WINDOW < self.behind < ahead + shape[0] - 1:
+            options["attn_mask"] = torch.full(shape, -torch.inf).tril_(ahead - self.behind - 1)
+        return options
+
+
+def _blocks(bounds: Tensor, key_bounds: Tensor, behind: int) -> Iterator[_Block]:
+    for (start, end), (first, last) in zip(pairwise(bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        own, reach = last - (end - start), last - first if behind == _NO_WINDOW else behind
+        yield _Block(slice(start, end), slice(own, last), False, behind)
+        if first < own and reach:
+            yield _Block(slice(start, min(end, start + reach)), slice(max(first, own - reach), own), True, behind)
 
 
 def _cut(row: slice, *tensors: Tensor) -> list[Tensor]:
@@ -148,13 +178,13 @@ def _gradients(gradient: Tensor, saved: list[Tensor], *_: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
-    ctx.options = inputs[4:]
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.options = inputs[5:]
 
 
 def _backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *saved, bounds = context.saved_tensors
-    return *_gradients_on_cpu(gradient, saved, bounds, *context.options), None, None, None
+    *saved, bounds, key_bounds = context.saved_tensors
+    return *_gradients_on_cpu(gradient, saved, bounds, key_bounds, *context.options), None, None, None, None
 
 
 _attend_on_cpu.register_autograd(_backward, setup_context=_save)

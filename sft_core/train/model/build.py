@@ -70,6 +70,7 @@ def build_model(
     sharded: bool = False,
     seed: int = 0,
     frozen: bool = False,
+    own_dropout: bool = True,
 ) -> BuiltModel:
     """Every change to the model, in order. `dtype` is what it computes in. All ranks call this together.
 
@@ -83,7 +84,7 @@ def build_model(
     forget_earlier_passes(model)
     model.get_input_embeddings().register_forward_hook(_with_gradient)
 
-    module = LossModule(model, dtype, ranks.device)
+    module = LossModule(model, dtype, ranks.device, own_dropout)
     if load:
         gc.collect()  # The model that was loaded first is held in reference cycles.
         load.shard(module)
@@ -106,7 +107,13 @@ def usual_paths(base: PretrainedModel, dtype: torch.dtype, device: torch.device)
         return FastPaths()
     has_kernel = device.type == "cpu" or dtype == torch.bfloat16
     varlen = base.attention == "auto" and has_kernel
-    return FastPaths(use_chunked_loss=True, grouped_experts=True, supports_packing=True, varlen_attention=varlen)
+    return FastPaths(
+        use_chunked_loss=True,
+        grouped_experts=True,
+        supports_packing=True,
+        varlen_attention=varlen,
+        share_prefixes=varlen,
+    )
 
 
 def make_trainable(model: Any, base: PretrainedModel, spec: ModelSpec) -> TrainableModel:

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -15,7 +15,8 @@ from sft_core.train.model import attention, experts, positions, precision, token
 from sft_core.train.model.blocks import set_up_block
 from sft_core.train.model.load import text_blocks
 from sft_core.train.objectives import Objective
-from sft_core.train.objectives.head import ChunkedHead, LogitTransform, WholeLogitsHead
+from sft_core.train.objectives.head import ChunkedHead, Head, LogitTransform, SharedHead, WholeLogitsHead
+from sft_core.train.objectives.sft import SFT
 
 CPU_TOKENS = 512
 """A CPU gains little from a larger pass."""
@@ -33,6 +34,7 @@ class FastPaths:
     supports_packing: bool = False
     varlen_attention: bool = False
     """Otherwise the model tells packed rows apart by their positions."""
+    share_prefixes: bool = False
     can_recompute: bool = False
     compiled: bool = False
 
@@ -43,6 +45,8 @@ class Losses(NamedTuple):
     objective: torch.Tensor
     auxiliary: torch.Tensor
     """What the model adds to its own loss, such as for the balance of its experts."""
+    tallies: torch.Tensor
+    """The objective's."""
 
     @property
     def total(self) -> torch.Tensor:
@@ -52,15 +56,23 @@ class Losses(NamedTuple):
 class LossModule(torch.nn.Module):
     """A module, so that DDP and FSDP see the output layer being used inside a forward pass."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device, own_dropout: bool = True) -> None:
         super().__init__()
+        self._own_dropout = own_dropout
         self.model: Any = model
         self.dtype, self.device = dtype, device
         self.paths = FastPaths()
         self._text = model.config.get_text_config()
         self._own_attention = self._text._attn_implementation
-        self._balances_experts = _balances_experts(model.config)
+        self._balances_experts = balances_experts(model.config)
         self._transform: LogitTransform | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        """Without `own_dropout`, only LoRA's is turned on."""
+        super().train(mode)
+        for name, module in () if self._own_dropout else self.model.named_modules():
+            module.training = mode and "lora_dropout" in name
+        return self
 
     def use(self, paths: FastPaths, recomputed_blocks: int = 0) -> None:
         self.paths = paths
@@ -71,16 +83,20 @@ class LossModule(torch.nn.Module):
         for number, block in enumerate(text_blocks(self.model)):
             set_up_block(block, paths.compiled, recomputed=number < recomputed_blocks)
 
-    def layout(self, tokens: int | None = None, items: int | None = None, pad_id: int = 0) -> Layout:
+    def layout(
+        self, tokens: int | None = None, items: int | None = None, pad_id: int = 0, tree_tokens: int = 0
+    ) -> Layout:
         """How this module takes its batches. By default a pass has as many tokens as are of use."""
         is_padded_for_speed = self.paths.varlen_attention and self.device.type != "cpu" and not self._balances_experts
+        tokens = tokens or useful_tokens(self.model.config, self.paths, self.device)
         return Layout(
             packed=self.paths.supports_packing,
-            tokens=tokens or useful_tokens(self.model.config, self.paths, self.device),
+            tokens=tokens,
             items=items,
             multiple=_GPU_MULTIPLE if is_padded_for_speed else 1,
             pad_id=pad_id,
             length_class=functools.partial(positions.length_class, self.model.config),
+            tree_tokens=max(tokens, tree_tokens) if self.paths.share_prefixes else None,
         )
 
     def quick_products(self) -> contextlib.AbstractContextManager[object]:
@@ -88,8 +104,14 @@ class LossModule(torch.nn.Module):
         return precision.quick_products(self.dtype, self.device)
 
     def forward(self, batch: PackedBatch, objective: Objective) -> Losses:
-        if not self.paths.use_chunked_loss:
-            return self._from_whole_logits(batch, objective)
+        head, added = self._in_chunks(batch) if self.paths.use_chunked_loss else self._from_whole_logits(batch)
+        if batch.tree:
+            head = SharedHead(head, batch.tree.prediction_of, len(batch.predicted))
+        sums = (objective if batch.example_count else SFT).sums(head, batch)  # An idle batch has no pair or label.
+        return Losses(sums.loss, added * sums.weight, sums.tallies)
+
+    def _in_chunks(self, batch: PackedBatch) -> tuple[Head, torch.Tensor | float]:
+        """The head, and what the model adds to its mean loss."""
         layer = self.model.get_output_embeddings()
         with _bypassing(layer) as received, precision.autocast(self.dtype, self.device):
             outputs = self.model(**self._inputs(batch))
@@ -97,19 +119,17 @@ class LossModule(torch.nn.Module):
             self._transform = LogitTransform.from_answer(outputs.logits)
         hidden = received[0].flatten(0, 1).index_select(0, batch.predictors)
         parameters = token_rows.output_layer(layer)
-        head = ChunkedHead(hidden, parameters, batch.targets, self._transform, self.dtype, self.paths.compiled)
+        head = ChunkedHead(hidden, parameters, batch.predicted, self._transform, self.dtype, self.paths.compiled)
         balance = getattr(outputs, "aux_loss", None) if self._balances_experts else None
-        added = 0.0 if balance is None else balance * getattr(self._text, "router_aux_loss_coef", 0)
-        return Losses(objective.loss(head, batch), added * batch.weights.sum())
+        return head, 0.0 if balance is None else balance * getattr(self._text, "router_aux_loss_coef", 0)
 
-    def _from_whole_logits(self, batch: PackedBatch, objective: Objective) -> Losses:
+    def _from_whole_logits(self, batch: PackedBatch) -> tuple[Head, torch.Tensor]:
         labels = torch.full_like(batch.input_ids, IGNORED)
-        labels.view(-1)[batch.predictors + 1] = batch.targets
+        labels.view(-1)[batch.predictors + 1] = batch.predicted
         with precision.autocast(self.dtype, self.device):
             outputs = self.model(**self._inputs(batch), labels=labels)
-        head = WholeLogitsHead(outputs.logits.flatten(0, 1).index_select(0, batch.predictors), batch.targets)
-        added = outputs.loss.float() + head.log_probs().mean()
-        return Losses(objective.loss(head, batch), added * batch.weights.sum())
+        head = WholeLogitsHead(outputs.logits.flatten(0, 1).index_select(0, batch.predictors), batch.predicted)
+        return head, outputs.loss.float() + head.log_probs().mean()
 
     def _inputs(self, batch: PackedBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
@@ -119,6 +139,8 @@ class LossModule(torch.nn.Module):
         if self.paths.varlen_attention or "flash" in (self._own_attention or ""):
             inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.bounds)
             inputs |= dict.fromkeys(("max_length_q", "max_length_k"), batch.longest)
+        if batch.tree:
+            inputs |= {"cu_seq_lens_k": batch.tree.key_bounds, "key_places": batch.tree.key_places}
         return inputs
 
 
@@ -129,11 +151,11 @@ def useful_tokens(config: Any, paths: FastPaths, device: torch.device) -> int:
         tokens = CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS_BEHIND_A_MASK
         return min(tokens, positions.max_positions(config) or sys.maxsize)
     # What a model adds to its loss is a mean over a pass, which should therefore hold all that it can.
-    adds_to_loss = _balances_experts(config) or not paths.use_chunked_loss
+    adds_to_loss = balances_experts(config) or not paths.use_chunked_loss
     return CPU_TOKENS if device.type == "cpu" and not adds_to_loss else sys.maxsize
 
 
-def _balances_experts(config: Any) -> bool:
+def balances_experts(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 

@@ -1,7 +1,7 @@
 """Tries each fast path on the user's own model and device, before the first step.
 
-A fast path must give the plain path's loss and gradients on two made-up rows. One that fails or differs is turned off,
-with a note. All ranks come to the same result.
+A fast path must give the plain path's loss and gradients on three made-up rows. One that fails or differs is turned
+off, with a note. All ranks come to the same result.
 """
 
 import contextlib
@@ -14,16 +14,17 @@ from typing import NamedTuple
 
 import torch
 
+from sft_core.data.examples import Examples
 from sft_core.errors import SftError, first_line
 from sft_core.train.batching import PackedBatch, lay_out, made_up
 from sft_core.train.distributed import Ranks, local_tensor
 from sft_core.train.model import attention, experts, parallel, positions
 from sft_core.train.model.load import text_blocks
-from sft_core.train.model.loss_module import FastPaths, LossModule
+from sft_core.train.model.loss_module import FastPaths, LossModule, balances_experts
 from sft_core.train.objectives.sft import SFT
 
-_LENGTHS = (24, 40)
-"""Few enough that their whole logits are small."""
+_LENGTHS, _SHARED = (16, 28, 24), 12
+"""Few enough that their whole logits are small. The last two rows start with so many tokens in common."""
 _TOKENS_TO_COMPILE_FOR = {"cpu": 256, "cuda": 4096}
 _SAMPLED = 2**14
 """How many numbers of each gradient are compared."""
@@ -69,6 +70,8 @@ def _choose(module: LossModule, wanted: FastPaths, prober: "_Prober") -> list[st
         attempt("Variable-length attention is off", supports_packing=True, varlen_attention=True)
     if wanted.supports_packing and not chosen.supports_packing:
         attempt("The model does not keep rows apart, so they run padded", supports_packing=True)
+    if wanted.share_prefixes:
+        attempt("A shared prefix is computed for each row", share_prefixes=True)
     if wanted.can_recompute:
         attempt("Activations cannot be recomputed", can_recompute=True)
     if wanted.compiled and not attempt("Nothing is compiled", compiled=True):
@@ -83,6 +86,8 @@ class _Prober:
         config = module.model.config
         lengths = [min(length, (positions.max_positions(config) or 2**30) // 2) for length in _LENGTHS]
         self._examples = made_up(lengths, config.get_text_config().vocab_size).examples
+        second, third = (self._examples.row(row)["input_ids"] for row in (1, 2))
+        third[:_SHARED] = second[:_SHARED]
         # peft keeps a copy of all adapted experts for the backward pass, unless they are recomputed.
         copies_experts = any(hasattr(found, "lora_A") for found in experts.fused_experts(module.model))
         self._use(FastPaths(can_recompute=copies_experts))
@@ -106,6 +111,8 @@ class _Prober:
         checks: list[Callable[[], str | None]] = []
         if paths.varlen_attention and not known.varlen_attention:
             checks.append(self._obstacle)
+        if paths.share_prefixes and not known.share_prefixes:
+            checks += [self._need_for_separate_rows, self._leak_between_branches]
         if paths.compiled:  # Kernels are tuned for the first size that they see.
             checks.append(functools.partial(self._rehearse, _TOKENS_TO_COMPILE_FOR[self._module.device.type]))
         elif self._is_random or parallel.is_sharded(self._module):
@@ -131,17 +138,38 @@ class _Prober:
 
     def _obstacle(self) -> str | None:
         with self._training(), torch.no_grad(), self._module.quick_products():
-            return attention.find_obstacle(self._module.model, lambda: self._module(self._batch(), SFT))
+            return attention.find_obstacle(self._module.model, lambda: self._module(self._batch(self._examples), SFT))
 
     def _rehearse(self, tokens: int) -> None:
         """With any dropout, and with no other rank left waiting if it fails on this one."""
         with self._training(), parallel.in_isolation(self._module):
-            self._run(copies=max(tokens // int(self._examples.lengths.sum()), 1))
+            lengths, vocab_size = self._examples.lengths, self._module.model.config.get_text_config().vocab_size
+            self._run(made_up(lengths.tolist() * max(tokens // int(lengths.sum()), 1), vocab_size).examples)
 
     def _leak(self) -> str | None:
-        batch = self._batch()
-        gradients = self._dependence(batch, batch.example_of == 1)
+        batch = self._batch(self._examples)
+        gradients = self._dependence(batch, batch.row_of == 1)
         return "a row sees the one before it" if gradients[: self._examples.lengths[0]].any() else None
+
+    def _need_for_separate_rows(self) -> str | None:
+        paths = self._module.paths
+        needs = {
+            "it takes variable-length attention to share one": not paths.varlen_attention,
+            "the model's own loss needs whole rows": not paths.use_chunked_loss,
+            "the balance of the experts counts each": balances_experts(self._module.model.config),
+            "each has dropout of its own": self._is_random,
+        }
+        return next((need for need, is_there in needs.items() if is_there), None)
+
+    def _leak_between_branches(self) -> str | None:
+        """In bf16, a wrong key among many could pass for rounding. Windows may hide the prefix, but for its end."""
+        batch = self._batch(self._examples.take([1, 2]))
+        assert batch.tree
+        shared, fork = int(batch.shared.max()), int(batch.bounds[1])
+        gradients = self._dependence(batch, batch.predictors[batch.tree.prediction_of] == fork)
+        if gradients[shared:fork].any():
+            return "a row sees another's branch"
+        return None if gradients[shared - 1] else "a branch does not see its prefix"
 
     def _difference(self) -> str | None:
         distance = self._reference.distance(self._run())
@@ -151,7 +179,7 @@ class _Prober:
 
     def _check_causal(self) -> None:
         """On a row alone, since a model may be causal only where padding makes it build a mask."""
-        batch = lay_out(self._examples.take([0]), self._module.layout()).to(self._module.device)
+        batch = self._batch(self._examples.take([1]))
         middle = batch.longest // 2
         gradients = self._dependence(batch, batch.predictors < middle)
         if self._ranks.any(bool(gradients[middle:].max() > 1e-4 * gradients[:middle].max())):
@@ -160,13 +188,13 @@ class _Prober:
                 "trained on. Name a causal language model, or make this one causal with config_overrides."
             )
 
-    def _batch(self, copies: int = 1) -> PackedBatch:
-        return lay_out(self._examples.take([0, 1] * copies), self._module.layout()).to(self._module.device)
+    def _batch(self, examples: Examples) -> PackedBatch:
+        return lay_out(examples, self._module.layout()).to(self._module.device)
 
-    def _run(self, copies: int = 1) -> _Result:
-        batch = self._batch(copies)
+    def _run(self, examples: Examples | None = None) -> _Result:
+        batch = self._batch(examples or self._examples)
         with self._embedding_gradients() as of_embeddings, self._module.quick_products():
-            loss = self._module(batch, SFT).total / len(batch.targets)
+            loss = self._module(batch, SFT).total / len(batch.weights)
             loss.backward()
         trained = [parameter for parameter in self._module.parameters() if parameter.requires_grad]
         samples = [*map(_sample_of_gradient, trained)] or [of_embeddings[0].sum(0)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from sft_core.data.rows import Int32
+from sft_core.data.rows import Int32, Int64
 from sft_core.train.model.load import blocks, text_blocks, text_modules
 
 
@@ -65,10 +65,14 @@ class ModelSize:
             operations_per_target=_operations(head_weight),
         )
 
-    def flops(self, lengths: Int32, targets: float) -> float:
-        """What training on these rows takes at least: with causal attention, and with nothing padded or recomputed."""
-        attention = 6 * self.blocks * self.attended * float(np.square(lengths, dtype=np.float64).sum())
-        return self.operations_per_token * int(lengths.sum()) + self.operations_per_target * targets + attention
+    def flops(self, lengths: Int32, targets: float, shared: Int64 | int = 0) -> float:
+        """What training on these rows takes at least: with causal attention, and with nothing padded or recomputed.
+
+        The first `shared` tokens of each are computed for another row.
+        """
+        squares = np.square(lengths, dtype=np.float64) - np.square(shared, dtype=np.float64)
+        attention, tokens = 6 * self.blocks * self.attended * float(squares.sum()), int((lengths - shared).sum())
+        return self.operations_per_token * tokens + self.operations_per_target * targets + attention
 
 
 def _count(tensors: Iterable[Any]) -> int:

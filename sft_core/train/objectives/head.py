@@ -40,6 +40,20 @@ class WholeLogitsHead:
         return self._log_probs
 
 
+class SharedHead(NamedTuple):
+    """For a tree: a head that makes each prediction once, for all the targets that it stands for."""
+
+    head: Head
+    prediction_of: torch.Tensor
+    predictions: int
+
+    def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
+        return self.head.weighted_loss(weights.new_zeros(self.predictions).index_add_(0, self.prediction_of, weights))
+
+    def log_probs(self) -> torch.Tensor:
+        return self.head.log_probs().index_select(0, self.prediction_of)
+
+
 class LogitTransform(NamedTuple):
     """What a model does to its logits: it scales them, and may then cap them softly."""
 

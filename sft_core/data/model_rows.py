@@ -1,0 +1,48 @@
+"""Examples as a model sees them: the rows that it reads, and what each weighs."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sft_core.data.examples import REQUIRED, Examples, Per, Ragged
+from sft_core.data.rows import IGNORED, Int32, Row, offsets_of
+
+
+def rows_of(examples: Examples) -> Examples:
+    """What the model reads. A pair gives its chosen row and then its rejected one, which has the pair's weight."""
+    if not examples.are_pairs:
+        return examples
+    rejected = examples.rejected.with_columns(
+        loss_weights=np.repeat(example_weights(examples), examples.rejected.lengths)
+    )
+    chosen, columns = examples.with_defaults(["loss_weights"]), {}
+    for name in (*REQUIRED, "loss_weights"):
+        lengths = np.concatenate([chosen.lengths, rejected.lengths])
+        columns[name] = Ragged(np.concatenate([chosen[name], rejected[name]]), offsets_of(lengths))
+    return Examples(columns).take(np.arange(2 * len(examples)).reshape(2, -1).T.ravel())
+
+
+def target_weights(examples: Examples) -> NDArray[np.float32]:
+    """[targets]"""
+    return np.asarray(examples.with_defaults(["loss_weights"])["loss_weights"][examples.is_target])
+
+
+def weight_by_example(examples: Examples) -> NDArray[np.float64]:
+    """[examples]: the sum of the weights of each one's targets."""
+    counts = np.diff(examples.offsets(Per.TARGET))
+    example_of = np.repeat(np.arange(len(examples)), counts)
+    return np.bincount(example_of, target_weights(examples), len(examples)).astype(np.float64)
+
+
+def example_weights(examples: Examples) -> NDArray[np.float64]:
+    """[examples]: what each weighs as a whole, which is the mean over its targets."""
+    return weight_by_example(examples) / np.diff(examples.offsets(Per.TARGET))
+
+
+def prompt_of(row: Row) -> Int32:
+    """All before its first target."""
+    return row["input_ids"][: 1 + int(np.argmax(row["labels"][1:] != IGNORED))]
+
+
+def chosen_sides(examples: Examples) -> Examples:
+    """Pairs without their rejected rows. Other examples stay as they are."""
+    return Examples({name: column for name, column in examples.columns.items() if not name.startswith("rejected_")})

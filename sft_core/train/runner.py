@@ -1,0 +1,112 @@
+"""Runs a rank's share of a step in microbatches that fit, and makes them smaller when memory runs out."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from sft_core.errors import SftError
+from sft_core.loader.batches import Items
+from sft_core.store.row_hashes import hash_tokens
+from sft_core.train.batching import Layout, PackedBatch, microbatches
+from sft_core.train.job import Job
+from sft_core.train.memory import MemoryPlan, unless_out_of_memory
+from sft_core.train.model import parallel
+from sft_core.train.model.build import BuiltModel
+from sft_core.train.objectives import Objective
+from sft_core.train.objectives.preference import REFERENCE
+from sft_core.train.objectives.sft import SFT_BY_ROW
+from sft_core.train.validation import without_gradients
+
+T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    """One rank's share of a step, laid out."""
+
+    items: Items
+    plan: MemoryPlan
+    microbatches: list[PackedBatch]
+    mismatched: "Batch | None" = None
+
+
+class MicrobatchRunner:
+    """Holds the plan of passes. All ranks run their batches together."""
+
+    def __init__(self, job: Job, model: BuiltModel) -> None:
+        self._job, self._ranks, self._module, self._wrapped = job, job.ranks, model.module, model.wrapped
+        self.reference: dict[int, float] | None = None
+        """For preferences: each row's log-probability at the start of the run, by its hash."""
+        self.memory, self.choices = job.choose(model.module.paths)
+        self._follow(self.choices.plan)
+
+    def split(self, items: Items) -> Batch:
+        plan = self.choices.plan
+        passes = map(self._with_reference, microbatches(items, self.layout(plan)))
+        return Batch(items, plan, [each.to(self._ranks.device) for each in passes])
+
+    def _with_reference(self, batch: PackedBatch) -> PackedBatch:
+        if self.reference is None:
+            return batch
+        log_probs = torch.tensor([self.reference[key] for key in hash_tokens(batch.rows)])
+        return dataclasses.replace(batch, columns=batch.columns | {REFERENCE: log_probs})
+
+    def in_memory(self, batch: Batch, run: Callable[[list[PackedBatch]], T]) -> T:
+        """Run a batch's passes. One process that runs out of memory starts over, with smaller ones."""
+        while True:
+            if batch.plan != self.choices.plan:
+                batch = self.split(batch.items)
+            passes = parallel.in_step_with_others(batch.microbatches, self._module, self._ranks)
+            if (result := unless_out_of_memory(functools.partial(run, passes))) is not None:
+                return result
+            if self._ranks.count > 1:
+                raise SftError(
+                    f"Training ran out of memory. Run it again with --microbatch-tokens "
+                    f"{batch.plan.microbatch_tokens // 2} or --gradient-checkpointing. It resumes from any checkpoint."
+                )
+            parallel.abandon_pass(self._wrapped)
+            self.shrink(batch.plan, max(passes, key=lambda each: each.input_ids.numel()))
+
+    def shrink(self, plan: MemoryPlan, largest: PackedBatch) -> None:
+        smaller = self.memory.smaller(plan, largest)
+        if smaller is None:
+            raise MemoryError
+        self._follow(smaller)
+        self._ranks.report(
+            message=f"A pass of {largest.input_ids.numel():,} tokens ran out of memory. Going on with at most "
+            f"{smaller.microbatch_tokens:,} tokens a pass, and {smaller.recomputed_blocks} blocks recomputed."
+        )
+
+    def _follow(self, plan: MemoryPlan) -> None:
+        self.choices.plan = plan
+        self._module.use(self._module.paths, plan.recomputed_blocks)
+
+    def layout(self, plan: MemoryPlan) -> Layout:
+        pad_id = self._job.data.manifest.tokenizer.pad_id
+        return self._module.layout(plan.microbatch_tokens, self._job.settings.batch_size, pad_id, plan.tree_tokens)
+
+    def log_probs(self, batch: Batch) -> dict[int, float]:
+        """Of this rank's rows, by their hashes."""
+
+        def score(passes: list[PackedBatch]) -> dict[int, float]:
+            found: dict[int, float] = {}
+            for each, losses in zip(passes, without_gradients(self._module, SFT_BY_ROW, passes), strict=True):
+                if each.example_count:
+                    found |= zip(hash_tokens(each.rows), losses.tallies[:, 0].tolist(), strict=True)
+            return found
+
+        return self.in_memory(batch, score)
+
+    def sums(self, batch: Batch, objective: Objective) -> torch.Tensor:
+        """This rank's loss, without what a model adds to it, and then the tallies. No gradient is taken."""
+
+        def add_up(passes: list[PackedBatch]) -> torch.Tensor:
+            total = torch.zeros(1 + objective.tally_count, device=self._ranks.device)
+            for each, losses in zip(passes, without_gradients(self._module, objective, passes), strict=True):
+                if each.example_count:
+                    total += torch.cat([losses.objective[None], losses.tallies])
+            return total
+
+        return self.in_memory(batch, add_up)
