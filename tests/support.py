@@ -128,6 +128,7 @@ class Built:
         for row in self.rows:
             assert row["length"] == len(row["input_ids"]) == len(row["labels"]) <= self.manifest.max_length
             assert max(row["labels"][1:]) >= 0
+            assert len(row.get("rejected_input_ids", ())) <= self.manifest.max_length
 
     @property
     def tokenizer(self):

@@ -6,6 +6,8 @@ import inspect
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,7 @@ from sft_core.pipeline import prepare as direct
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
 from sft_core.store.upkeep import verify
-from tests.support import ROOT, sft, stored_rows, write_jsonl
+from tests.support import ROOT, chats, sft, stored_rows, write_jsonl
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 SETTINGS = {*Recipe.model_fields, *sft_core.Training.model_fields}
@@ -107,6 +109,43 @@ def test_a_recipe_of_format_1_still_gives_the_stored_rows(stored):
     direct.build(Recipe.from_file("recipe.yaml", out="again"))
     for split in ("train", "val"):
         assert stored_rows("again", split) == stored_rows("dataset", split)
+
+
+@pytest.mark.parametrize("name", ["pairs", "labelled", "weights"])
+def test_a_dataset_of_format_2_opens_whole_and_its_recipe_still_gives_its_rows(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("format-2"), tmp_path / "stored"))
+    manifest, expected = read_manifest(Store(name)), json.loads(Path("expected.json").read_text("utf-8"))[name]
+    assert (manifest.format, manifest.kind, verify(Store(name), manifest)) == (2, expected["kind"], {})
+    rows, tokenizer = stored_rows(name, "train"), open_dataset(name).tokenizer()
+    assert [tokenizer.decode(row["input_ids"]) for row in rows] == expected["texts"]
+    assert {column: [row[column] for row in rows] for column in expected["columns"]} == expected["columns"]
+    direct.build(Recipe.from_file(f"{name}.yaml", out="again", tokenizer=STORED / "model"))
+    assert stored_rows("again", "train") == rows
+
+
+_OPEN_EACH = """
+import sys, sft_core
+for url, version in zip(sys.argv[1::2], sys.argv[2::2]):
+    try:
+        print(sft_core.open_dataset(url, version or None).version)
+    except sft_core.SftError as error:
+        print(error)
+"""
+
+
+def test_the_second_release_refuses_format_2_and_opens_what_is_plain(build, tmp_path):
+    archive = subprocess.run(["git", "archive", "90538a5", "sft_core"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    plain, stored = build(chats(2), tokenizer=STORED / "model", template="plain"), STORED.with_name("format-2")
+    arguments = [plain.url, ""]
+    for url in (str(stored / name) for name in ("pairs", "labelled", "weights")):
+        arguments += [url, "", url, open_dataset(url).version]
+    done = subprocess.run([sys.executable, "-c", _OPEN_EACH, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    opened, *refusals = done.stdout.splitlines()
+    assert opened == plain.manifest.version
+    assert ["has format 2, and this release reads up to format 1" in line for line in refusals] == [True] * 6
 
 
 @pytest.fixture

@@ -50,6 +50,12 @@ _NAMES = {
         "rejected non_preferred_output rejected_response rejected_messages rejected_answer rejected_output",
         "non wrong incorrect negative bad distractor worse losing",
     ),
+    "ranked": Names(
+        "ranked ranked_answers ranked_responses ranked_completions completions responses answers generations outputs",
+        "",
+        False,
+    ),
+    "scores": Names("scores ratings rewards ranks rank", "", False),
     "notes": Names(
         "", "note notes comment comments remark remarks feedback critique reason justification original raw", False
     ),
@@ -70,7 +76,7 @@ _NAMES = {
         for name in (
             *("contents", "preferred_output", "chat_template_kwargs"),  # Gemini, OpenAI and TRL.
             *("chat", "personality", "utterances", "candidates", "replies"),  # Glaive, PersonaChat and Open Assistant.
-            *("input_ids", "labels", "attention_mask"),
+            *("input_ids", "labels", "attention_mask", "loss_weights"),
         )
     },
 }

@@ -32,14 +32,17 @@ class _KeepChunkText(RecordStage):
     name = "text"
 
     both_directions: bool | None
+    loss_weight: float | str | None
 
     def run(self, batches: Iterable[list[Record]], ledger: Ledger) -> Iterator[list[Record]]:
         for records in batches:
             for record in records:
                 if record.pair:
-                    fields = dict(zip(("src", "trg"), record.pair, strict=True))
+                    fields: dict[str, object] = dict(zip(("src", "trg"), record.pair, strict=True))
                     if self.both_directions and record.languages:
                         fields |= zip(("src_lang", "trg_lang"), record.languages, strict=True)
+                    if isinstance(self.loss_weight, str):
+                        fields[self.loss_weight] = record.loss_weight
                     if record.pin:
                         fields["split"] = record.pin.name.lower()
                     record.pin, record.as_json = Pin.NONE, orjson.dumps((record.columns or {}) | fields)
@@ -52,6 +55,10 @@ def write_chunks(recipe: Recipe, with_origin: bool, force: bool = False) -> Chun
     """Write the chunks to `recipe.out`, shuffled, and what was lost beside them."""
     out, name = folder_and_name(recipe.out)
     names = [name, rejects_name(name)]
+    if recipe.kind != "sft":
+        raise SftError(
+            f"Chunks are parallel text, which has no rejected answer or label. Leave out kind: {recipe.kind}."
+        )
     with kept_as_text(_without_sides_and_weights(recipe), _KeepChunkText, out, names, force) as kept:
         _check_rejects(kept)
         count = _shuffle(_lines(kept, with_origin), kept.files[name], recipe.seed)

@@ -25,6 +25,10 @@ MOST_RECORDS = 50_000
 _MOST_ROUNDS = 8
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 256, 32768
 _UNLIMITED = 2**24
+_KINDS = [
+    Advice("To learn the chosen answers, by SFT", {"kind": "sft"}),
+    Advice("To prefer them to the rejected ones, by DPO", {"kind": "pairs"}),
+]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class DraftSource:
     """The unused fields that would get a warning."""
     lengths: list[int] = field(default_factory=list)
     """Of its chats' rows, with no limit. Other text is cut to any length without loss."""
+    has_pairs: bool = False
 
 
 @dataclass
@@ -65,6 +70,10 @@ def draft_recipe(values: dict[str, Any], choose: Choose) -> FirstRecipe:
     with tempfile.TemporaryDirectory() as folder:
         for source in sources:
             _settle(source, draft, Store(folder), choose)
+    if "kind" not in values and all(source.has_pairs for source in sources):
+        answer = choose("Each record has a chosen and a rejected answer.", _KINDS)
+        if answer and answer is not _KINDS[0]:
+            return draft_recipe(values | answer.settings, choose)
     if "max_length" not in draft.settings:
         positions = Pretrained(given.tokenizer, given.revision, given.trust_remote_code).positions()
         _fit_max_length(draft, min(positions or _LONGEST_LIMIT, _LONGEST_LIMIT))
@@ -82,6 +91,7 @@ def _settle(source: DraftSource, draft: FirstRecipe, store: Store, choose: Choos
             _decide(error, source, draft, choose)
         else:
             source.lengths = lengths if totals.schemas.keys() - {"text", "parallel"} else []
+            source.has_pairs = totals.schemas.keys() == {"preference"}
             source.ignored = [path for path, unused in totals.unused_fields.items() if unused.is_warned]
             if source.ignored:
                 source.settings["ignore"] = [*(setup.settings.ignore or ()), *source.ignored]

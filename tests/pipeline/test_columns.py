@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core import Collator, SftError, open_dataset
-from sft_core.data.examples import COLUMNS, Column, Examples, Per, Ragged
+from sft_core.data.examples import COLUMNS, REQUIRED, Column, Examples, Per, Ragged
 from sft_core.data.rows import as_lists, offsets_of
 from sft_core.data.schema import examples_of, with_examples
 from sft_core.loader.dataset import example_loader
@@ -130,7 +130,9 @@ def assert_batches_hold(built, split, **options):
             assert sizes == list(map(len, origins))
             assert examples["neighbours"].shape[1:] == (3,)
             for index, origin in enumerate(origin for item in origins for origin in item):
-                assert as_lists(examples.row(index)) == {name: by_origin[origin][name] for name in COLUMNS}
+                assert as_lists(examples.row(index)) == {
+                    name: by_origin[origin][name] for name in (*REQUIRED, *DECLARED)
+                }
 
 
 TEXT = st.text("abé", min_size=1, max_size=9)

@@ -114,7 +114,7 @@ class Clean(RecordStage):
             else:
                 message.train, has_unprompted_answer = False, True
                 ledger.drop_part(record, "unprompted_answer", f"nothing prompts message {index + 1}: not trained.")
-        if last_answer < 0:
+        if last_answer < 0 or (has_unprompted_answer and record.rejected):
             raise _nothing_to_train(has_unprompted_answer)
         if trailing := len(messages) - 1 - last_answer:
             detail = f"the last {trailing} message(s) come after the last trained answer."

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from sft_core import progress
 from sft_core.data.advice import Advice, AmbiguousError
 from sft_core.data.ledger import Ledger, Place
-from sft_core.data.records import Pin, Record
+from sft_core.data.records import EQUAL_ANSWERS, Pin, Record
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.base import FILTERED, RecordStage
 from sft_core.stages.ingest import languages
@@ -54,7 +54,7 @@ class _Object:
 @dataclass(frozen=True, kw_only=True)
 class Ingest(RecordStage, ReadOptions, MapOptions):
     name = "ingest"
-    by_design = (UNDESIRABLE, FILTERED, HELD_OUT)
+    by_design = (UNDESIRABLE, FILTERED, HELD_OUT, EQUAL_ANSWERS)
 
     records: str | None
     transform: UserFunction | None

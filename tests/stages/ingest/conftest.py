@@ -12,10 +12,10 @@ from sft_core.stages.ingest.files.inputs import Piece, find_files
 class Read:
     """With `review`, the source's evidence is judged as in a build."""
 
-    def __init__(self, source, review=False):
+    def __init__(self, source, review=False, kind="sft"):
         settings = {name: value for name, value in source if name in {f.name for f in dataclasses.fields(Ingest)}}
         stages = [
-            Ingest(keep=(), **settings),
+            Ingest(keep=(), kind=kind, **settings),
             Clean([], train_on=source.train_on or "all-turns", pretemplated=source.pretemplated),
         ]
         self._read(source, *stages)
@@ -40,8 +40,8 @@ class Read:
 def read(tmp_path):
     """Ingest and clean a file with the given content."""
 
-    def run(content, name="data", review=False, **settings):
+    def run(content, name="data", review=False, kind="sft", **settings):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Read(Source(path=tmp_path / name, **settings), review)
+        return Read(Source(path=tmp_path / name, **settings), review, kind)
 
     return run

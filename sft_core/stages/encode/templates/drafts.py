@@ -132,7 +132,7 @@ class Drafter:
         """The edges of the answers of each weight other than 1."""
         last, found = row[0], row[::-1]
         if self._everything:
-            earlier = (index for index, said in enumerate(turns.messages[: last.message]) if said.weight != 1)
+            earlier = (n for n, said in enumerate(turns.messages[: last.message]) if said.train and said.weight != 1)
             found = [*(_in_row(turns, index, last) for index in earlier), last]
         edges: dict[float, list[int]] = {}
         for turn in found:

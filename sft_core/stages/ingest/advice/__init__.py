@@ -1,6 +1,7 @@
 """What to tell the user about a record that cannot be read, or a field that is not used.
 
-`guesses` and `roles` propose settings, and `trial` tries each on a sample. Only those that pass are given.
+`guesses`, `preferences` and `roles` propose settings, and `trial` tries each on a sample. Only those that pass are
+given.
 """
 
 import difflib
@@ -13,7 +14,7 @@ from typing import Any
 from sft_core.data.advice import Advice
 from sft_core.data.ledger import MOST_CHARACTERS, Ledger, storable
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.advice import guesses
+from sft_core.stages.ingest.advice import guesses, preferences
 from sft_core.stages.ingest.advice.columns import Column, columns_of, field_paths, shape_of
 from sft_core.stages.ingest.advice.roles import guess_roles
 from sft_core.stages.ingest.advice.trial import Sample, Trial
@@ -82,6 +83,8 @@ class Advisor:
         elif error.reason == "unknown_role":
             if (roles := guess_roles(trial.sample, self._options.roles)) and trial.reads({"roles": roles}):
                 yield Advice("To map the roles", {"roles": roles})
+        elif self._options.kind != "sft" and not is_message(value):
+            yield from preferences.mappings(trial, self._is_table)
         elif not is_message(value):
             yield from guesses.mappings(trial, self._is_table)
 
@@ -101,7 +104,7 @@ class Advisor:
         values = [value_at(item, path) for item in trial.sample]
         is_flag = any(isinstance(item, bool) for item in values)
         if may_be_called(path, "desirable", "rejected") or is_flag:
-            return list(_filters(path, values, self._options))
+            return [*preferences.as_rejected(trial, path), *_filters(path, values, self._options)]
         uses = guesses.uses_of(Column(path, values), match, columns_of(trial.sample), self._options)
         return [advice for advice in uses if trial.uses(path, advice.settings)][:1]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import Record
+from sft_core.data.records import EQUAL_ANSWERS, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.schemas.labels import UNDESIRABLE
 from sft_core.stages.ingest.schemas.mapper import Mapper
@@ -56,7 +56,7 @@ class Trial:
                 except SpellingLostError:
                     records = mapper(as_parsed(value))
             except RecordError as error:
-                good += error.reason == UNDESIRABLE
+                good += error.reason in (UNDESIRABLE, EQUAL_ANSWERS)
             else:
                 good += all(map(_teaches, records))
                 ledger.evidence.count_records(records)

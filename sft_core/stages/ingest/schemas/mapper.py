@@ -12,7 +12,7 @@ from sft_core.data.records import Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import paths
 from sft_core.stages.ingest.files.marked_splits import METADATA
-from sft_core.stages.ingest.schemas import labels, preferences, unused_content, weights
+from sft_core.stages.ingest.schemas import labels, preferences, ranked, unused_content, weights
 from sft_core.stages.ingest.schemas.choices import option_columns, options_in_columns
 from sft_core.stages.ingest.schemas.common_fields import add_common_fields
 from sft_core.stages.ingest.schemas.matching import Match, Matcher
@@ -26,6 +26,7 @@ from sft_core.stages.ingest.values import ShapeError, Translation, Unread, lines
 AdviseOnField = Callable[[str, dict[str, Any], Match], list[Advice]]
 """Gets the path of an unused field, and the object that has it."""
 _KNOWN_NAMES = {*(name for field, names in ALIASES.items() for name in names if field != "media"), *METADATA}
+_ANSWERS = ("completion", "chosen", "rejected")
 _OTHER_ANSWER = re.compile("chosen|rejected|preferred")
 
 
@@ -41,8 +42,8 @@ class Mapper:
         self.unused = UnusedFields(options.ignore or (), ledger)
         self._options, self._ledger = options, ledger
         self._weight_column = options.loss_weight if isinstance(options.loss_weight, str) else None
-        settled_by_value = [*filtered_by, *filter(None, [self._weight_column])]
-        self._also_used, self._no_labels = [*kept, *settled_by_value], set(map(plain_name, settled_by_value))
+        read_by_value = [*filtered_by, *filter(None, [self._weight_column])]
+        self._also_used, self._no_labels = [*kept, *read_by_value], set(map(plain_name, read_by_value))
         self._also_used_names = set(map(plain_name, self._also_used))
         columns = {FIELD_OF.get(field, field): names for field, names in options.columns.items()}
         answer = columns.get("completion")
@@ -69,7 +70,8 @@ class Mapper:
         if not isinstance(value, dict):
             return is_chat(value)
         try:
-            return self._match(self._with_named_columns(value)) is not None
+            value = self._with_named_columns(value)
+            return self._match(value) is not None or self._ranking(value, None) is not None
         except RecordError:
             return True
 
@@ -82,6 +84,8 @@ class Mapper:
     def __call__(self, value: dict[str, Any]) -> list[Record]:
         written, value = value, self._with_named_columns(value)
         match = self._match(value)
+        if ranking := self._ranking(value, match):
+            return self._ranked_records(ranking)
         if match is None:
             raise ShapeError("unknown_schema", "")
         if match.media:
@@ -101,27 +105,56 @@ class Mapper:
             add_common_fields(records, fields, [value[key] for key in match.metadata])
         if values or (len(value) > len(match.keys) and not self._is_settled(value, match, records[0])):
             self._account_for_the_rest(written, match, fields, records[0])
-        if self._options.loss_weight is not None:
-            self._weigh(records, written)
+        if match.weights or self._options.loss_weight is not None:
+            self._weigh(records, written, match)
         self._ledger.schemas[fields.form or match.name] += len(records)
         for warning in match.warnings:
             self._ledger.warn(warning)
         return records
 
     def _preference(self, match: Match, fields: Fields) -> list[Record]:
-        preferences.split_implicit_prompt(fields)
+        unused = [key for key in match.other_keys if not self._is_spoken_for(key)]
+        preferences.split_implicit_prompt(fields, unused)
         records = match.schema.read(fields)
-        keys = [fields.names["desirable"]] if "desirable" in fields.values else preferences.label_keys(match.labels)
-        keys = [key for key in keys if fields.whole[key] != ""]
-        preferences.as_preference(records, fields, bool(keys))
-        if records[0].rejected is None:
-            records[0].desirable = labels.stated_label(keys[0], fields.whole[keys[0]])
-            fields.values.pop("desirable", None)
-            fields.taken = [*fields.taken, keys[0]]
+        preferences.as_preference(records, fields, match.labels)
         return records
 
-    def _weigh(self, records: list[Record], value: dict[str, Any]) -> None:
-        what, given = "loss_weight", self._options.loss_weight
+    def _ranking(self, value: dict[str, Any], match: Match | None) -> ranked.Ranking | None:
+        """Plain SFT looks for one only in an object that has no answer otherwise, and needs scores to believe it."""
+        is_sft = self._options.kind == "sft"
+        has_answer = match and (match.name != "gemini" if is_sft else self._is_labelled(match))
+        if has_answer or not self._matcher.columns.keys().isdisjoint(_ANSWERS):
+            return None
+        ranking = ranked.ranking_in(value, self.unused.is_ignored)
+        if ranking is None or (is_sft and not ranking.scores) or None in ranking.answers[:1]:
+            return None
+        asked = self._matcher.match((*ranking.rest, "chosen"))
+        return ranking if asked and (asked.prompt_keys or asked.keys.keys() & preferences.PROMPTS) else None
+
+    def _is_labelled(self, match: Match) -> bool:
+        has_label = "desirable" in match.mapped or len(match.labels) > len(match.weights)
+        return self._options.kind == "labelled" and has_label
+
+    def _ranked_records(self, ranking: ranked.Ranking) -> list[Record]:
+        if not ranking.scores:
+            if judge := ranked.other_judge(ranking, self._is_spoken_for):
+                ignore = as_yaml([*(self._options.ignore or ()), judge])
+                raise RecordError(
+                    "invalid_field",
+                    f'"{judge}" may rank the answers in "{ranking.key}". Make chosen and rejected of them with a '
+                    f"transform, or if the best is first, set ignore: {ignore}.",
+                )
+            self._ledger.warn(f'the answers in "{ranking.key}" have no scores, so the first is taken for the best.')
+        return [record for pair in ranked.as_pairs(ranking, self._options.kind, self.unused) for record in self(pair)]
+
+    def _is_spoken_for(self, path: str) -> bool:
+        return self.unused.is_ignored(path) or plain_name(path) in self._also_used_names
+
+    def _weigh(self, records: list[Record], value: dict[str, Any], match: Match) -> None:
+        for name in match.weights:
+            if not self._is_spoken_for(name):
+                weights.note_unnamed(name, value.get(name), self._ledger.evidence)
+        what, given = "loss_weight", 1 if self._options.loss_weight is None else self._options.loss_weight
         if (column := self._weight_column) is not None:
             key = paths.find_key(value, column)
             what, given = f'"{column}"', paths.value_at(value, column) if key is None else value[key]
@@ -195,7 +228,7 @@ class Mapper:
     def _is_evidence(self, path: str, item: Any, record: Record) -> bool:
         if type(item) is Unread or not unused_content.is_evidence(path, item, record):
             return False
-        return not (self.unused.is_ignored(path) or plain_name(path) in self._also_used_names)
+        return not self._is_spoken_for(path)
 
     def _account_for_the_rest(self, written: dict[str, Any], match: Match, fields: Fields, record: Record) -> None:
         value = fields.whole
@@ -221,8 +254,6 @@ class Mapper:
             key = fields.names["desirable"]
             verdicts[key] = labels.stated_label(key, fields.values.pop("desirable"))
         for key in match.labels:
-            if plain_name(key) not in self._also_used_names:
-                weights.note_unnamed(key, fields.whole[key], self._ledger.evidence)
             if key in self._options.class_labels or plain_name(key) in self._no_labels or key in fields.taken:
                 continue
             if record.kind == "text" or (record.kind == "tokens" and plain_name(key) != "desirable"):

@@ -12,11 +12,12 @@ from sft_core.stages.ingest.paths import find_key, first_step
 from sft_core.stages.ingest.schemas.choices import option_columns
 from sft_core.stages.ingest.schemas.media import may_hold_media
 from sft_core.stages.ingest.schemas.shapes import PROMPT_FIELDS, SCHEMAS, Schema
+from sft_core.stages.ingest.schemas.weights import WEIGHT_NAMES
 from sft_core.stages.ingest.values import plain_name
 
 _KNOWN_AS = {"conversations": "sharegpt", "instruction/output": "alpaca", "instruction/response": "alpaca"}
 _OPTIONAL = {"history", "input", "reasoning", "system", "tools", "choices"}
-_OF_ANY_SCHEMA = ("desirable", "media")
+_OF_ANY_SCHEMA = ("desirable", "media", "ranked", "scores")
 _INSTRUCTIONS = ("instruction", "prompt")
 
 
@@ -30,6 +31,7 @@ class Match(NamedTuple):
     """The key of each placeholder, if the `prompt` setting writes the user turn."""
     option_columns: list[str]
     labels: list[str]
+    weights: list[str]
     media: list[str]
     other_keys: list[str]
     metadata: list[str]
@@ -71,11 +73,14 @@ class Matcher:
         others = [key for key in keys if key not in (*found.values(), *prompt_keys.values())]
         free = [key for key in others if not self._is_ignored(key)]
         labels = [] if "desirable" in mapped else [key for key in free if plain_name(key) in ALIASES["desirable"]]
+        weights = [key for key in free if plain_name(key) in WEIGHT_NAMES]
         media = list(filter(may_hold_media, free))
         options = option_columns(free) if "completion" in schema.needs and "choices" not in found else []
         metadata = [key for key in others if plain_name(key) in METADATA and not self._is_ignored(f"{key}.split")]
         name = _KNOWN_AS.get(name, name)
-        return Match(schema, name, found, chosen, prompt_keys, options, labels, media, others, metadata, warnings)
+        return Match(
+            schema, name, found, chosen, prompt_keys, options, labels, weights, media, others, metadata, warnings
+        )
 
     def _candidates(self, keys: tuple[str, ...], mapped: dict[str, str]) -> dict[str, list[str]]:
         """For each field that the user did not map, the keys that have one of its names."""

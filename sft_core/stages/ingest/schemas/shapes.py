@@ -240,6 +240,9 @@ def _personachat(fields: Fields) -> list[Record]:
 
 
 def _token_ids(fields: Fields) -> list[Record]:
+    if any(weight != 1 for weight in structure_of(fields.values.pop("loss_weights", []), "loss_weights", list)):
+        detail = "a row of ids cannot have a weight for each token. Build from its text, or set ignore: [loss_weights]."
+        raise RecordError("unsupported_content", detail)
     names = [name for name in ("input_ids", "labels", "loss_mask", "attention_mask") if name in fields.values]
     return [Record("tokens", [], tokens=marked_tokens({name: fields.values.pop(name) for name in names}))]
 
@@ -302,6 +305,8 @@ def _context(fields: Fields) -> list[Message]:
         return _listed_messages(fields)
     if fields.holds_messages("prompt"):
         return fields.messages("prompt")
+    if fields.values.keys().isdisjoint(PROMPT_FIELDS) and isinstance(structure_in(fields.values.get("contents")), list):
+        return fields.messages("contents")
     if "prompt" not in fields.values and fields.holds_messages("input"):
         return [message.as_context() for message in fields.messages("input")]
     texts: list[str] = []

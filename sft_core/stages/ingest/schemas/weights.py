@@ -1,5 +1,6 @@
 """Weights in the loss: those of messages, and those of records."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from sft_core.stages.ingest.values import plain_name
 WEIGHT_NAMES = ("weight", "loss_weight")
 """A column of such a name may hold its record's weight."""
 _UNNAMED = "weights in "
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?%?")
+"""Also as a spreadsheet writes one."""
+_MARKS_AS_BAD = ("0", "0.0", "-1")
 
 
 def weight_of(value: Any) -> float | None:
@@ -38,8 +42,9 @@ def stated_weight(what: str, value: Any) -> float:
 
 
 def note_unnamed(key: str, value: Any, evidence: Evidence) -> None:
-    """Of a column that no setting names."""
-    if plain_name(key) in WEIGHT_NAMES and weight_of(value) not in (None, 0, 1):
+    """Of a column that is called like a weight, and that no setting names."""
+    text = plain_name(value) if isinstance(value, str | int | float) else ""
+    if _NUMBER.fullmatch(text) and text not in _MARKS_AS_BAD and weight_of(text) != 1:
         evidence.counts[_UNNAMED + key] += 1
 
 
