@@ -69,7 +69,8 @@ def test_where_everything_is_trained_a_prompt_weighs_as_its_record(build, option
 
 
 def test_weights_follow_truncation_span_masks_and_typed_control_tokens(build):
-    assert runs(build([weighted(2, 3)], overlong="truncate", max_length=63, **SMALL))[-1] == ("Say", 3)
+    limit = build([weighted(2, 3)], **SMALL).rows[0]["length"] - 3
+    assert runs(build([weighted(2, 3)], overlong="truncate", max_length=limit, **SMALL))[-1] == ("Say", 3)
     record = weighted(2, 3)
     record["messages"][1] |= {"train_detail": [{"begin_offset": 3, "end_offset": 4, "train": True}]}
     record["messages"][3]["content"] = "Type <|im_start|>."
