@@ -1,22 +1,12 @@
-"""The ending of `sft export`: the kept records go to train.jsonl and val.jsonl, as OpenAI messages or as text."""
+"""The ending of `sft export`: the kept records go to train.jsonl and val.jsonl."""
 
 import json
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
 
-import numpy as np
-
-from sft_core.config.recipe import Recipe, TrainOn
-from sft_core.data.ledger import Ledger
-from sft_core.data.records import Message, Record
-from sft_core.data.rows import as_lists
+from sft_core.config.recipe import Recipe
 from sft_core.pipeline import accounts
 from sft_core.pipeline.as_text import KeptRecord, kept_as_text
-from sft_core.stages.base import RecordStage
-from sft_core.stages.encode.rows import Rows
-from sft_core.stages.encode.templates.forms import Said, link_calls
+from sft_core.pipeline.export_forms import WEIGHT_COLUMN, AsJson, dumps
 from sft_core.store.manifest import RecordCounts
 from sft_core.store.storage import Store
 
@@ -32,41 +22,27 @@ class ExportSummary:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class _AsOpenAi(RecordStage):
-    name = "export"
-
-    train_on: TrainOn
-
-    def run(self, batches: Iterable[list[Record]], ledger: Ledger) -> Iterator[list[Record]]:
-        for records in batches:
-            for record in records:
-                record.as_json = _dumps((record.columns or {}) | self._fields(record)).encode()
-            yield records
-
-    def _fields(self, record: Record) -> dict[str, Any]:
-        if record.kind == "text":
-            return {"text": record.messages[0].content}
-        if record.kind == "tokens":
-            return as_lists(Rows.of(np.array(record.tokens, np.int32), [len(record.tokens)]).examples().row(0))
-        *earlier, last = record.messages
-        earlier = [message.as_context() for message in earlier] if self.train_on == "last-turn" else earlier
-        messages = _with_linked_ids(list(map(_message, [*earlier, last])))
-        optional = {"tools": record.tools, "chat_template_kwargs": record.template_kwargs}
-        return {"messages": messages} | {key: item for key, item in optional.items() if item}
-
-
 def export(recipe: Recipe, force: bool = False) -> ExportSummary:
     lines = dict.fromkeys(_FILES, 0)
-    with kept_as_text(recipe, _AsOpenAi, Store(recipe.out), [*_FILES.values(), REJECTS], force) as kept:
+    with kept_as_text(recipe, AsJson, Store(recipe.out), [*_FILES.values(), REJECTS], force) as kept:
         accounts.check_rejects(kept.plan.setup, kept.selection, kept.ledger)
+        has_weight_column = bool(accounts.findings(kept.selection.partitions).counts[WEIGHT_COLUMN])
         for side, name in _FILES.items():
             with kept.files[name].open("wb") as file:
                 for record in kept.records(val=side == "val"):
-                    file.write(_with_context(record) + b"\n")
-                    lines[side] += 1
+                    for line in _with_context(record).split(b"\n"):
+                        file.write((_with_weight(line) if has_weight_column else line) + b"\n")
+                        lines[side] += 1
     warnings = accounts.warnings(kept.plan.setup, kept.selection, kept.ledger)
+    if has_weight_column:
+        warnings.append(f"The records have a column of weights. To build them, set loss_weight: {WEIGHT_COLUMN}.")
     return ExportSummary(lines, accounts.record_counts(kept.selection, kept.ledger), warnings)
+
+
+def _with_weight(line: bytes) -> bytes:
+    """A build that reads weights from a column wants one in each record. A text there is from `keep`."""
+    fields = json.loads(line)
+    return line if isinstance(fields.get(WEIGHT_COLUMN), float) else dumps(fields | {WEIGHT_COLUMN: 1.0}).encode()
 
 
 def _with_context(record: KeptRecord) -> bytes:
@@ -77,40 +53,4 @@ def _with_context(record: KeptRecord) -> bytes:
     answers = [m for m in fields.get("messages", [])[:-1] if m["role"] == "assistant" and m.get("weight") != 0]
     for answer in answers[: record.shared_answers]:
         answer["weight"] = 0
-    return _dumps(fields).encode()
-
-
-def _message(message: Message) -> dict[str, Any]:
-    written = {"role": "developer" if message.is_developer else message.role, "content": message.content}
-    fields: dict[str, Any] = written | (message.extra or {})
-    if message.spans:
-        ends = accumulate(len(piece) for piece, _ in message.spans)
-        fields["train_detail"] = [
-            {"begin_offset": end - len(piece), "end_offset": end - 1, "train": is_trained}
-            for (piece, is_trained), end in zip(message.spans, ends, strict=True)
-            if piece
-        ]
-    if "tool_calls" in fields:
-        fields["tool_calls"] = list(map(_call, fields["tool_calls"]))
-    return fields | {"weight": 0} if message.role == "assistant" and not message.train else fields
-
-
-def _with_linked_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """OpenAI and Mistral refuse a call with no id, and a result that names no call."""
-    said = [Said(message["role"], "", calls=message.get("tool_calls", []), other=message) for message in messages]
-    given = {call["id"] for each in said for call in each.calls if call.get("id")}
-    for message, linked in zip(messages, link_calls(said, keep_ids=True), strict=True):
-        if linked.calls:
-            message["tool_calls"] = linked.calls
-        elif "tool_call_id" in linked.other and message.get("tool_call_id") not in given:
-            message["tool_call_id"] = linked.other["tool_call_id"]
-    return messages
-
-
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI takes the arguments as a string."""
-    return call | {"function": call["function"] | {"arguments": _dumps(call["function"]["arguments"])}}
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)  # orjson refuses the huge integers that tool calls can hold.
+    return dumps(fields).encode()
