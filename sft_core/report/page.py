@@ -90,7 +90,7 @@ def _fills(lengths: Int32, manifest: Manifest) -> dict[str, float]:
 
     def padded(order: Int32) -> int:
         starts = np.arange(0, len(order), _BATCH)
-        return int(np.maximum.reduceat(order, starts) @ np.diff(starts, append=len(order))) * lengths.shape[1]
+        return int(np.maximum.reduceat(order, starts) @ np.diff(starts, append=len(order)) * lengths.shape[1])
 
     packs = sum(block.packs for shard in manifest.shards if shard.split == "train" for block in shard.blocks)
     positions = {

@@ -80,16 +80,16 @@ def _edits(old: _Keys, new: _Keys) -> Iterator[tuple[Aspect, Int64, Int64]]:
     """Each with the numbers of its rows before and after. The closest likeness is tried first."""
     is_free = np.ones(len(old.row), bool), np.ones(len(new.row), bool)
 
-    def match(before: Hashes, after: Hashes) -> Int64:
-        """[2, matches], among the rows that have none yet. A key of 0 matches nothing."""
+    def match(before: Hashes, after: Hashes) -> tuple[Int64, Int64]:
+        """The rows with equal keys, among those that have no match yet. A key of 0 matches nothing."""
         left, right = np.flatnonzero(is_free[0] & (before != 0)), np.flatnonzero(is_free[1] & (after != 0))
-        distinct = (keys + occurrences(keys).astype(np.uint64) for keys in (before[left], after[right]))
-        _, in_left, in_right = np.intersect1d(next(distinct), next(distinct), return_indices=True)
+        _, in_left, in_right = np.intersect1d(_distinct(before[left]), _distinct(after[right]), return_indices=True)
         is_free[0][left[in_left]] = is_free[1][right[in_right]] = False
-        return np.array([left[in_left], right[in_right]])
+        return left[in_left], right[in_right]
 
-    same_sides = match(old.tokens + 3 * old.rejected, new.tokens + 3 * new.rejected)
-    yield "preference", *match(old.tokens + 3 * old.rejected, new.rejected + 3 * new.tokens)
+    old_sides = _in_order(old.tokens, old.rejected)
+    same_sides = match(old_sides, _in_order(new.tokens, new.rejected))
+    yield "preference", *match(old_sides, _in_order(new.rejected, new.tokens))
     before, after = np.hstack([same_sides, match(old.tokens, new.tokens)])
     aspects: dict[Aspect, NDArray[np.bool_]] = {
         "weight": old.weighted[before] != new.weighted[after],
@@ -98,6 +98,16 @@ def _edits(old: _Keys, new: _Keys) -> Iterator[tuple[Aspect, Int64, Int64]]:
     }
     yield from ((aspect, before[differs], after[differs]) for aspect, differs in aspects.items())
     yield "chosen answer", *match(old.rejected, new.rejected)
+
+
+def _in_order(first: Hashes, second: Hashes) -> Hashes:
+    """One key for two hashes, which changes if they trade places."""
+    return first + np.uint64(3) * second
+
+
+def _distinct(keys: Hashes) -> Hashes:
+    """So that the nth copy of a row matches the other version's nth."""
+    return keys + occurrences(keys).astype(np.uint64)
 
 
 def _differ(old: Hashes, new: Hashes, absent: int) -> NDArray[np.bool_]:

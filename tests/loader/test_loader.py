@@ -188,6 +188,15 @@ def test_workers_stream_from_s3_and_share_one_download(built, on_s3, proxy, cont
     assert proxy.downloaded("shards") <= sum(shard.size + shard.footer.size for shard in shards)
 
 
+def test_finding_the_records_on_s3_downloads_a_small_part_of_the_shards_once(built, on_s3, proxy):
+    shards = [shard for shard in built.manifest.shards if shard.split == "train"]
+    assert len(open_dataset(on_s3).loader("train", 1, "grouped")) == len(built.train)
+    first = proxy.downloaded("shards")
+    assert first < 3 * sum(shard.footer.size for shard in shards) + sum(shard.size for shard in shards) / 2
+    open_dataset(on_s3).loader("train", 1, "grouped")
+    assert proxy.downloaded("shards") == first
+
+
 def test_resuming_does_not_read_what_came_before(built, on_s3, proxy, monkeypatch):
     monkeypatch.setattr("sft_core.loader.order.WINDOW_BLOCKS", 2)
     loader = open_dataset(on_s3).loader("train", 1)
