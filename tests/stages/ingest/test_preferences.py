@@ -190,6 +190,8 @@ def test_the_best_of_a_list_meets_each_worse_answer_or_for_labels_the_worst(read
         ("pairs", {"chosen": hh(ASK, GOOD), "rejected": hh(ASK, GOOD)}, "equal_answers", "the same"),
         ("pairs", {"chosen": "梨", "rejected": "梨"}, "equal_answers", "the same"),
         ("pairs", RANKED | {"scores": [1] * 5}, "equal_answers", "ranks above"),
+        ("sft", RANKED | {"scores": [0] * 5}, "equal_answers", "ranks above"),
+        ("pairs", {"prompt": ASK, "answers": [bot(BAD, score=None), bot(GOOD, score="?")]}, "missing_field", "too few"),
         ("pairs", {"prompt": ASK, "responses": [GOOD]}, "missing_field", "too few"),
         ("pairs", {"prompt": ASK, "responses": [BAD, GOOD], "best": 1}, "invalid_field", '"best" may rank'),
         ("pairs", {"prompt": ASK, "responses": [{"text": BAD, "wit": 1}] * 2}, "invalid_field", "responses.wit"),

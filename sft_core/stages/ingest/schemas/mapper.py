@@ -273,8 +273,8 @@ class Mapper:
     ) -> None:
         is_evidence = self._is_evidence(path, item, record)
         item = item.example if isinstance(item, Unread) else item
-        is_other_answer = match.name == "preference" and _OTHER_ANSWER.search(plain_name(path))
-        is_other_answer = is_other_answer or path == match.keys.get("rejected")
+        is_named_so = match.name == "preference" and _OTHER_ANSWER.search(plain_name(path))
+        is_other_answer = is_named_so or path == match.keys.get("rejected")
         is_plain = is_other_answer or is_row_number(path, item) or self.unused.is_ignored(path)
         if is_plain or (is_metadata(path.rpartition(".")[2]) and not is_evidence):
             self.unused.note(path, item)

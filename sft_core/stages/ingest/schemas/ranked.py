@@ -54,7 +54,7 @@ def ranking_in(value: dict[str, Any], is_ignored: Callable[[str], bool]) -> Rank
     answers, scores, notes = zip(*map(_taken_apart, items), strict=True)
     rest = {name: item for name, item in value.items() if name != key}
     ranking = Ranking(key, list(answers), None, rest, {name: item for note in notes for name, item in note.items()})
-    if any(score is not None for score in scores):
+    if any(plain_name(name) in (*_SCORES, *_RANKS) for item in items if isinstance(item, dict) for name in item):
         return ranking._replace(scores=list(scores))
     for name, item in rest.items():
         listed = structure_in(item) if plain_name(name) in ALIASES["scores"] and not is_ignored(name) else None
@@ -103,11 +103,11 @@ def as_pairs(ranking: Ranking, kind: Kind, unused: UnusedFields) -> list[dict[st
     judged = [(score, answer) for score, answer in zip(scores, ranking.answers, strict=True) if score is not None]
     judged.sort(key=lambda found: -found[0])
     if len(judged) < (1 if kind == "sft" else 2):
-        detail = f'"{ranking.key}" has {len(judged)} ranked answer(s), which is too few. Add one, or remove the record.'
+        detail = f'"{ranking.key}" has {len(judged)} answer(s) with a rank or score, which is too few. Add one.'
         raise RecordError("missing_field", detail)
     top, best = judged[0]
     worse = [answer for score, answer in judged if score < top]
-    if kind != "sft" and not worse:
+    if len(judged) > 1 and not worse:
         raise RecordError(EQUAL_ANSWERS, f'no answer in "{ranking.key}" ranks above another.')
     for name, item in ranking.notes.items():
         unused.note(f"{ranking.key}.{name}", item)
