@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import chunk, generate, loader, prepare, scale, settings, train, train_gpu
+from benchmarks import chunk, dpo, generate, loader, prefixes, prepare, scale, settings, train, train_gpu
 from tests.servers import QUIET
 from tests.support import ROOT
 
@@ -25,6 +25,9 @@ BENCHMARKS = {
     "overlap-scale": lambda folder, megabytes=100: settings.run_overlap_scale(folder, int(megabytes)),
     "datatrove": lambda folder, megabytes=100: settings.run_datatrove(folder, int(megabytes)),
     "generate": generate.run,
+    "prefixes": lambda folder, steps=4: prefixes.run(folder, int(steps)),
+    "dpo": lambda folder, pairs=24: dpo.run(folder, int(pairs)),
+    "dpo-accuracy": lambda folder, steps=40: dpo.run_accuracy(folder, int(steps)),
     "train": train.run,
     "train-masters": train.run_masters,
     "train-gpu": train_gpu.run,
