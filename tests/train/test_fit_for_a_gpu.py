@@ -16,7 +16,6 @@ from sft_core.train.distributed import Ranks
 from sft_core.train.model.build import build_model
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.spec import Lora, ModelSpec
-from sft_core.train.objectives.sft import SFT
 from tests.support import BYTES, chat, chats, curve, messages_of
 from tests.train.families import load_as_saved, save_model
 
@@ -44,12 +43,15 @@ def on_meta(ready, monkeypatch):
 
     def make(**values):
         run = ready(**{"precision": "bf16", "batch_size": 999} | values)
+        objective, reference = run.trainer._objective, run.trainer.runner.reference
         assert run.model.module.paths.varlen_attention
         monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)  # It keeps ties.
         run.model.module.to(META).device = META
         choices = run.trainer.choices
         monkeypatch.setattr(type(run.job), "choose", lambda *_: (run.job.memory, choices))
-        return trainer.Trainer(dataclasses.replace(run.job, ranks=Ranks(device=META)), run.model, SFT)
+        meta = trainer.Trainer(dataclasses.replace(run.job, ranks=Ranks(device=META)), run.model, objective)
+        meta.runner.reference, meta.first_items = reference, run.batch.items
+        return meta
 
     return make
 
@@ -72,6 +74,17 @@ def test_a_whole_step_reads_nothing_back_and_runs_on_the_flash_kernel(on_meta, f
     assert [each.input_ids.numel() % 128 for each in batch.microbatches] == [0, 0]
     assert seen.operators["_varlen_attn_backward"] == 2 * 2, "in each block of each pass"
     assert not [operator for operator in seen.operators if "scaled_dot_product" in operator]
+
+
+@pytest.mark.parametrize("kind", ["pairs", "labelled"])
+def test_so_does_a_step_of_preferences_whose_rows_share_a_prefix(on_meta, build, kind):
+    pairs = [{"prompt": f"Now, what is {n} and {n}?", "chosen": str(2 * n), "rejected": "No."} for n in range(6)]
+    meta = on_meta(url=build(pairs, BYTES, template="plain", kind=kind).url, master_weights="bf16", sft_weight=0.1)
+    batch = meta.lay_out(meta.first_items)
+    with Recorder() as seen:
+        assert meta.step(batch).results.is_meta
+    assert seen.operators["_varlen_attn_backward"] == 2 * len(batch.microbatches)
+    assert all(len(each.tree.key_places) > each.input_ids.numel() for each in batch.microbatches)
 
 
 def test_a_step_with_fp32_masters_reads_nothing_back(ready):
