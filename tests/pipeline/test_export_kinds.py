@@ -157,3 +157,13 @@ def test_a_weight_that_no_message_can_hold_gets_a_column_in_every_line(exported,
     assert [line["loss_weight"] for line in lines] == [0.25, 1]
     with pytest.raises(SftError, match="loss_weight: loss_weight"):
         exported(records, shared, loss_weight="w")
+
+
+@pytest.mark.parametrize("kind", ["pairs", "labelled"])
+def test_sides_that_part_before_a_later_user_turn_build_again(exported, kind):
+    sides = {
+        name: chat("Hello.", first, "A nut?", "Pecan.")["messages"]
+        for name, first in (("chosen", "Hi."), ("rejected", "Go."))
+    }
+    built, _ = exported([sides], PLAIN | {"kind": kind})
+    assert built.train

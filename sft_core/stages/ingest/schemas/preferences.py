@@ -129,7 +129,7 @@ def _rejected_chat(history: list[Message], fields: Fields) -> list[Message]:
         del fields.values["rejected"]
         return transcript
     answer = read_answer(fields, "rejected")
-    if any(message.role == "user" for message in answer):
+    if answer and not fields.answer_messages:
         has_system = answer[0].role == "system" or not history or history[0].role != "system"
         return answer if has_system else [history[0], *answer]
     if fields.rendered_prompt and len(answer) == 1 and not answer[0].extra:

@@ -157,7 +157,7 @@ def _preference(fields: Fields) -> list[Record]:
         del fields.values["chosen"]
         fields.is_transcript = True
     chat = chat or read_answer(fields, "chosen")
-    if not any(message.role == "user" for message in chat):
+    if fields.answer_messages or not any(message.role == "user" for message in chat):
         chat = _unrendered(_context(fields) + chat, fields)
     if fields.options.kind == "sft":
         chat[:-1] = [message.as_context() for message in chat[:-1]]
@@ -329,8 +329,9 @@ def _history(fields: Fields) -> list[Message]:
 
 def read_answer(fields: Fields, field: str) -> list[Message]:
     if fields.holds_messages(field):
-        messages = fields.messages(field)
-        fields.answer_messages = 0 if any(message.role == "user" for message in messages) else len(messages)
+        written, messages = fields.values[field], fields.messages(field)
+        is_whole = any(message.role == "user" for message in messages) and not _continues(written, messages, fields)
+        fields.answer_messages = 0 if is_whole else len(messages)
         return messages
     value, fields.answer_messages = fields.values[field], 1
     if type(value) is not str and (_is_data(value, fields.names[field]) or _is_mapped_whole(value, field, fields)):
@@ -340,6 +341,14 @@ def read_answer(fields: Fields, field: str) -> list[Message]:
 
 def _is_mapped_whole(answer: Any, field: str, fields: Fields) -> bool:
     return field in fields.mapped and holds_objects(answer)
+
+
+def _continues(written: Any, messages: list[Message], fields: Fields) -> bool:
+    """TRL's explicit prompt is a list of messages. What answers it may have further turns of the user."""
+    prompt = fields.whole.get(fields.names.get("prompt", ""))
+    if fields.options.kind == "sft" or not (isinstance(prompt, list) and isinstance(written, list)):
+        return False
+    return messages[0].role == "assistant" and written[:1] != prompt[:1]
 
 
 def _is_data(answer: Any, name: str) -> bool:
