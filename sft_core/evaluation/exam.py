@@ -18,6 +18,7 @@ from sft_core.evaluation.metrics import choose_metrics
 from sft_core.evaluation.questions import Question
 from sft_core.evaluation.rows import Rows, sample
 from sft_core.evaluation.scoring import Part, Sheet, tally_cases
+from sft_core.evaluation.serving.chats import ChatTemplate
 from sft_core.store.row_hashes import hash_tokens
 
 _ROWS_TO_PICK_METRICS = 2000
@@ -60,10 +61,15 @@ class Exam:
             for source, found in rows.items()
         }
         references = {source: [item.reference for item in found] for source, found in items.items()}
-        offers_tools = any(reference.calls for found in references.values() for reference in found)
+        has_calls = any(reference.calls for found in references.values() for reference in found)
+        template = ChatTemplate(tokenizer)
+
+        def offers_tools(source: str) -> bool:
+            return has_calls and any(template.may_offer_tools(item.question.prompt) for item in self._items[source])
+
         self._items = {source: sample(found, settings.generations) for source, found in items.items()}
         self._metrics = {
-            source: choose_metrics(found, settings.metric, offers_tools=offers_tools)
+            source: choose_metrics(found, settings.metric, offers_tools=offers_tools(source))
             for source, found in references.items()
         }
 

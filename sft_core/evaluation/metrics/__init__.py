@@ -14,7 +14,7 @@ Named = Sequence[str | Callable[..., Any]]
 
 
 def choose_metrics(references: Sequence[Answer], named: Named = (), *, offers_tools: bool = False) -> list[Metric]:
-    """The metrics of one source, from all its references. `offers_tools` says that some source has calls.
+    """The metrics of one source, from all its references. `offers_tools` says that its prompts have tools.
 
     One that is named and does not suit the references may leave out every answer.
     """

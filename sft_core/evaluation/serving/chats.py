@@ -17,6 +17,7 @@ from sft_core.config.template import Specials, Template
 from sft_core.data.records import Tools
 from sft_core.errors import RecordError, SftError
 from sft_core.evaluation.answers import Answer
+from sft_core.evaluation.call_syntax import HERMES
 from sft_core.evaluation.serving.chat_grammar import Grammar, Reading
 from sft_core.stages.encode.templates.builtin import get_template, template_names
 from sft_core.stages.encode.templates.endings import Stops
@@ -83,6 +84,11 @@ class ChatTemplate:
                 return _with_ids(chat)
             tried.append(chat)
         return next((_with_ids(chat) for chat in tried if self._is_written_as(chat, text)), None)
+
+    def may_offer_tools(self, prompt: list[int]) -> bool:
+        """True too if it cannot be read back, or tells in its own words how to write a call."""
+        chat = self.recover(prompt)
+        return not chat or bool(chat.tools) or chat.has_tools_as_text or HERMES.opener in self.decode(prompt)
 
     def served_text(self, chat: ChatPrompt, today: datetime.date | None = None) -> str:
         """The prompt as a server with this template writes it, on the dataset's date or on another."""
