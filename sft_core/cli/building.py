@@ -184,7 +184,7 @@ def chunk(
 def export(
     given: Given, inputs: Inputs = None, recipe_file: RecipeFile = None, json: Json = False, force: Overwrite = False
 ) -> None:
-    """Write the kept records as OpenAI messages, or as text.
+    """Write the kept records as OpenAI messages, as text, or as TRL's preferences.
 
     They go to train.jsonl and val.jsonl in the folder --out, on the sides that `prepare` gives them.
     """

@@ -62,6 +62,8 @@ class EvaluationSettings(Settings):
             raise ValueError("name what to score, with --model or --endpoint")
         if self.served_model and not self.endpoint:
             raise ValueError("served_model names a model on a server. Set endpoint too")
+        if self.against_revision and not self.against:
+            raise ValueError("against_revision is that of a second model. Set against too")
         if self.endpoint and not self.generations:
             raise ValueError("a server gives no loss, so there would be no score. Raise --generations")
         return self

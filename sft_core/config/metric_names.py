@@ -6,10 +6,12 @@ from pydantic import AfterValidator
 
 from sft_core.config.functions import check_function
 
+OF_LIKELIHOODS = ("loss", "chosen_wins", "reward_accuracy", "margin")
+"""These need no generated answer."""
 BUILT_IN = (
-    *("loss", "stop_rate", "exact_match", "chrf"),
+    *OF_LIKELIHOODS,
+    *("stop_rate", "exact_match", "chrf"),
     *("label", "label_f1", "number", "json_valid", "json_match", "tool_calls"),
-    *("chosen_wins", "reward_accuracy", "margin"),
 )
 
 

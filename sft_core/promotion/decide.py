@@ -4,12 +4,13 @@ The two are compared on the validation rows of the current model's version, sinc
 validation. The new one is promoted unless it is worse, or there is too little to judge by.
 """
 
+import functools
 import math
 import shlex
 import time
 from dataclasses import dataclass
 
-from sft_core.config.metric_names import result_name
+from sft_core.config.metric_names import OF_LIKELIHOODS, result_name
 from sft_core.config.training import Training
 from sft_core.data.results import Comparison
 from sft_core.errors import SftError, TransientError, first_line
@@ -112,7 +113,7 @@ class _Contest:
 
     def _is_final(self, decision: Decision) -> bool:
         """A model gets another chance if it could not be compared, under a new metric, or if its version is back."""
-        is_compared = decision.comparison is not None and decision.metric == self.training.promote_on
+        is_compared = decision.comparison is not None and decision.metric == self._metric
         return decision.published == self.model.published and (decision.promoted or is_compared)
 
     def _obstacle(self) -> str | None:
@@ -146,7 +147,7 @@ class _Contest:
             )
         outcome = {"better": "better than", "unclear": "not clearly different from", "worse": "worse than"}
         reason = (
-            f"It is {outcome[comparison.verdict]} {self._rival} by {result_name(self.training.promote_on)}: "
+            f"It is {outcome[comparison.verdict]} {self._rival} by {result_name(self._metric)}: "
             f"{comparison.score:.4g} against {comparison.against:.4g}, a difference of {comparison.difference:+.3g} "
             f"(95%: {comparison.low:+.3g} to {comparison.high:+.3g}), on {comparison.groups:,} validation groups of "
             f"version {rows_of}."
@@ -158,7 +159,7 @@ class _Contest:
     def _compare(self, version: str) -> Comparison:
         from sft_core.evaluation.evaluator import evaluate  # Here, so that a build's flow starts without it.
 
-        settings, name = self.training, result_name(self.training.promote_on)
+        settings, name = self.training, result_name(self._metric)
         if self.current.version and not self.incumbent:
             raise _NotComparedError(f"That model is no longer whole in {settings.out}.")
         if not (dataset := self._dataset_of(self.incumbent or self.model)):
@@ -170,8 +171,8 @@ class _Contest:
                 model=self.model.url,
                 against=self._against,
                 version=version,
-                metric=[settings.promote_on],
-                generations=0 if name == "loss" else GENERATIONS,
+                metric=[self._metric],
+                generations=0 if name in OF_LIKELIHOODS else GENERATIONS,
                 precision=settings.precision,
                 trust_remote_code=settings.trust_remote_code,
                 against_revision=self.current.revision,
@@ -196,7 +197,7 @@ class _Contest:
         if comparison.verdict != "unclear":
             return 0.0
         last = self.incumbent.decision if self.incumbent else None
-        is_in_a_row = last and last.promoted and last.metric == self.training.promote_on
+        is_in_a_row = last and last.promoted and last.metric == self._metric
         return comparison.difference + (last.drift if last and is_in_a_row else 0.0)
 
     def _refusal(self, reason: str, comparison: Comparison | None = None) -> Decision:
@@ -211,13 +212,21 @@ class _Contest:
             time=max(time.time(), self.current.promoted.get(self.model.version, 0) + 1),
             published=self.model.published,
             record=self.model.checksum,
-            metric=self.training.promote_on,
+            metric=self._metric,
             against=self._against,
             comparison=comparison,
         )
 
     def _dataset_of(self, model: Model) -> Store | None:
         return find_version(model.version, [self.dataset, model.record.dataset])
+
+    @functools.cached_property
+    def _metric(self) -> str:
+        """DPO and KTO may well raise the loss of good answers, so theirs is the margin over the bad ones."""
+        dataset = self._dataset_of(self.model)
+        has_preferences = dataset and read_manifest(dataset, self.model.version).kind != "sft"
+        is_margin = has_preferences and self.training.objective != "sft" and self.training.promote_on == "loss"
+        return "margin" if is_margin else self.training.promote_on
 
     @property
     def _against(self) -> str:

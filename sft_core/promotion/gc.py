@@ -23,7 +23,7 @@ _OURS = re.compile(
     | (|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)config\.json
     | tokenizer\.(json|model) | chat_template\.(jinja|json) | additional_chat_templates/[^/]+\.jinja
     | (special_tokens_map|added_tokens|vocab|tekken|training|promotion)\.json | (merges|vocab)\.txt
-    | metrics\.jsonl | loss\.png | trained_rows\.parquet | tensorboard/events\.out\.tfevents\.[^/]+
+    | metrics\.jsonl | loss\.png | (trained_rows|reference_scores)\.parquet | tensorboard/events\.out\.tfevents\.[^/]+
     | {CHECKPOINT_FOLDER}(\d+-\d+\.bin|state\.pt|checkpoint\.json) | checkpoints/new-model/.+
     | (.+/)?{TEMPORARY_PATTERN}
     """,

@@ -195,7 +195,8 @@ def _memory_model(
         compiled = device.type == "cuda" and _repays_compiling(size, dtype, data, ranks)
     items = min(settings.batch_size or data.global_batch_size, data.global_batch_size // ranks.count)
     rows = 2 if objective_name(settings, manifest.kind) == "dpo" else 1
-    item_tokens = rows * manifest.longest_row if settings.batching in ("padding", "bucketing") else manifest.max_length
+    of_an_example = rows * manifest.longest_row
+    of_an_item = {"packing": manifest.max_length, "grouped": _ROWS_IN_A_TREE * of_an_example}  # A record has any size.
     return MemoryModel(
         size=size,
         settings=settings,
@@ -213,7 +214,7 @@ def _memory_model(
         has_eager_attention=skeleton.config.get_text_config()._attn_implementation == "eager",
         longest_row=manifest.longest_row,
         rows_per_example=rows,
-        step_tokens=items * item_tokens,
+        step_tokens=items * of_an_item.get(settings.batching, of_an_example),
     )
 
 

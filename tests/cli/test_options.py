@@ -53,20 +53,20 @@ def refusal(*words):
 
 def test_a_new_field_is_an_option_with_its_help_and_group():
     class Extended(Training):
-        loss: Annotated[Literal["sft", "dpo"], Option("Objective")] = "sft"
+        loss: Annotated[Literal["sft", "dpo"], Option("Imitation")] = "sft"
         """What is minimised."""
-        teacher: Annotated[str | None, Option("Objective", "NAME")] = None
+        teacher: Annotated[str | None, Option("Imitation", "NAME")] = None
         """The model to imitate."""
-        beta: float = Field(0.1, gt=0)
+        pull: float = Field(0.1, gt=0)
         """How near to stay."""
 
     seen, extended = [], typer.Typer(rich_markup_mode=None, add_completion=False)
     extended.command("train", cls=Command)(takes_settings(Extended)(lambda given: seen.append(given)))
     text = " ".join(CliRunner().invoke(extended, ["--help"]).output.split())
-    assert "Objective: --loss sft|dpo What is minimised. Default: sft. --teacher NAME The model to imitate." in text
-    assert "--beta X How near to stay. Default: 0.1. --help" in text
-    CliRunner().invoke(extended, ["--loss", "dpo", "--beta", "0.5"])
-    assert seen == [{"loss": "dpo", "beta": 0.5}]
+    assert "Imitation: --loss sft|dpo What is minimised. Default: sft. --teacher NAME The model to imitate." in text
+    assert "--pull X How near to stay. Default: 0.1. --help" in text
+    CliRunner().invoke(extended, ["--loss", "dpo", "--pull", "0.5"])
+    assert seen == [{"loss": "dpo", "pull": 0.5}]
 
 
 @pytest.mark.parametrize(

@@ -226,3 +226,10 @@ def test_a_damaged_decision_is_made_again(site):
 def test_the_flows_import_without_the_train_extra():
     code = "import sys; sys.modules |= dict.fromkeys(['torch', 'mpmath', 'sacrebleu']); import sft_core.flows"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("settings", "metric"), [({}, "margin"), ({"objective": "sft"}, "loss")])
+def test_a_model_that_learnt_preferences_is_judged_by_its_margin(site, build, settings, metric):
+    site.built = [Store(build([{"prompt": "A fruit?", "chosen": "Pear.", "rejected": "Slate."}], kind="pairs").url)]
+    assert site.night(0, 4.0, **settings).metric == metric
+    assert site.compared[0]["generations"] == 0
