@@ -98,9 +98,9 @@ def test_a_dry_run_counts_the_tokens_and_divides_the_state(small, settings, fami
 def test_an_epoch_trains_every_token_once_as_the_dry_run_says(small, settings, tune, monkeypatch, batching, size):
     forward_backward, counts = Trainer.forward_backward, []
 
-    def count(trainer, batches, scale):
-        counts.extend(len(batch.predicted) for batch in batches)
-        return forward_backward(trainer, batches, scale)
+    def count(trainer, batches, *more):
+        counts.extend(len(batch.weights) for batch in batches)
+        return forward_backward(trainer, batches, *more)
 
     monkeypatch.setattr(Trainer, "forward_backward", count)
     values = {"batching": batching, "batch_size": size, "max_steps": None}

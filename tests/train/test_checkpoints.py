@@ -33,7 +33,7 @@ def broken_and_whole(tune, **values):
 
 def test_bf16_masters_resume_exactly_and_are_kept_under_auto(tune):
     resumed, whole = broken_and_whole(tune, master_weights="bf16", precision="auto")
-    assert {tensor.dtype for tensor in resumed.values()} == {torch.bfloat16}
+    assert all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in resumed.values())
     torch.testing.assert_close(resumed, whole, **EXACT)
     with pytest.raises(SftError, match="master_weights was 'bf16' and is now 'fp32'"):
         tune(max_steps=9, master_weights="fp32")
@@ -85,7 +85,7 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_it_has_the_weights_of_its
 
 def test_with_no_room_for_a_copy_the_steps_wait_for_the_checkpoint(tune, monkeypatch):
     write, threads = Store.write, set()
-    monkeypatch.setattr(saving, "host_memory", lambda: 0)
+    monkeypatch.setattr(saving, "free_memory", lambda _: 0)
     monkeypatch.setattr(Store, "write", lambda *a: (threads.add(threading.current_thread()), write(*a)))
     tune(checkpoint_every=1)
     assert threads == {threading.current_thread()}
@@ -95,7 +95,7 @@ def test_a_checkpoint_that_cannot_be_written_fails_the_run(tune, monkeypatch):
     write = Store.write
 
     def full(store, name, data):
-        if "step-00000001" in name:
+        if "step-00000001" in store.url(name):
             raise SftError("The disk is full.")
         write(store, name, data)
 

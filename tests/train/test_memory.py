@@ -34,12 +34,12 @@ def llama_8b(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_a_gpu(llama_8b):
     size = ModelSize.of(PretrainedModel(str(llama_8b)).skeleton(torch.bfloat16))
-    paths = FastPaths(True, True, True, True, True)
+    paths = FastPaths(True, True, True, True, can_recompute=True)
 
     def make(master=torch.bfloat16, processes=1, longest_row=4096, **values):
         settings, device = Training(model="m", out="o", **values), torch.device("cuda")
         return MemoryModel(
-            size, settings, device, processes, master, torch.bfloat16, paths, False, False, longest_row, 64_000
+            size, settings, device, processes, master, torch.bfloat16, paths, False, False, longest_row, 1, 64_000
         )
 
     return make

@@ -46,7 +46,8 @@ def test_the_loss_and_gradients_are_the_models_own(name, compiled, family, small
 @pytest.mark.usefixtures("with_token_rows")
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "phi", "qwen3_moe"])
 def test_in_bf16_under_lora_every_path_is_on_and_the_gradients_are_those_of_peft(name, family, small, ready):
-    run = ready(model=family(name), batch_size=8, precision="bf16", lora_rank=4, config_overrides={"pad_token_id": 256})
+    values = {"lora_rank": 4, "config_overrides": {"pad_token_id": 256}, "share_prefixes": name != "qwen3_moe"}
+    run = ready(model=family(name), batch_size=8, precision="bf16", **values)
     assert (run.model.notes, run.model.module.paths.varlen_attention) == ([], True)
     for parameter in run.trainer.trained.values():
         parameter.data += 0.03 * torch.randn_like(parameter)
@@ -101,7 +102,7 @@ def test_rows_are_kept_apart_under_each_attention(attention, batching, family, s
 
 def test_a_padded_batch_costs_only_its_real_tokens(small, tune):
     mask = next(iter(open_dataset(small.url).loader("train", 16)))["attention_mask"]
-    out = tune(batch_size=16, max_steps=1).out
+    out = tune(batch_size=16, max_steps=1, share_prefixes=False).out
     assert curve(out, "computed_tokens") == curve(out, "tokens") == [mask.sum()] < [0.7 * mask.numel()]
     assert 0 < curve(out, "mfu")[0] < 1
 

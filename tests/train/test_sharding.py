@@ -152,6 +152,6 @@ def test_a_fast_path_that_fails_on_one_sharded_rank_is_turned_off_on_all(trouble
 
 @several_ranks
 def test_ranks_that_run_out_of_memory_later_leave_a_run_that_resumes(troubled, small):
-    assert "in step 3. Run it again with --microbatch-tokens 200" in troubled("failed", None)[0].error
+    assert "out of memory. Run it again with --microbatch-tokens 200" in troubled("failed", None)[0].error
     assert train(small.url, None, troubled.runs["failed"]).resumed_from == 2
     troubled("failed")
