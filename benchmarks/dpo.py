@@ -52,7 +52,7 @@ def run_accuracy(folder: Path, steps: int) -> Iterator[str]:
     """This needs the public pairs."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         records = json.loads((SHARED / "gold" / "polite_pairs.json").read_text("utf-8"))
-        url = make_dataset(Path(scratch), records, SMOL, kind="pairs", val_fraction=0.15)
+        url = make_dataset(Path(scratch), records, SMOL, kind="pairs", val_fraction=0.15, ignore=["output"])
         out = train_model(url, model=SMOL, out=f"{scratch}/tuned", max_steps=steps, learning_rate=2e-5).out
         losses, accuracy = curve(out, "val_loss"), curve(out, "val_reward_accuracy")[-1]
         yield (

@@ -32,7 +32,7 @@ from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.local_copy import LocalCopy
 from sft_core.train.model.vocabulary import compare_tokens
 from sft_core.train.out_folder import CHECKPOINT_FOLDER, checkpoint_steps
-from sft_core.train.record import RECORD, TRAINED_ROWS
+from sft_core.train.record import RECORD, REFERENCE_SCORES, TRAINED_ROWS
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
@@ -162,7 +162,7 @@ def _run_of(part: Store) -> Store:
 
 def _records_of(run: Store) -> dict[str, bytes]:
     """What a run says of its data."""
-    return {name: data for name in (RECORD, TRAINED_ROWS) if (data := run.read_if_present(name))}
+    return {name: data for name in (RECORD, TRAINED_ROWS, REFERENCE_SCORES) if (data := run.read_if_present(name))}
 
 
 def _merged(

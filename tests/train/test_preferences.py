@@ -174,7 +174,7 @@ def test_the_first_dpo_loss_is_ln_2_and_then_it_falls(tune, data, family, tmp_pa
         model = family("falcon_h1" if start == "recurrent" else "llama")
     values = {"lora_rank": 2, "load_in_4bit": start == "4 bits", "learning_rate": 3e-3, "max_steps": 3}
     result = tune(url=data["pairs"].url, model=model, **values)
-    assert [curve(result.out)[0], result.val_loss_before] == pytest.approx([LN_2] * 2, abs=1e-6)
+    assert [curve(result.out)[0], result.val_loss_before] == pytest.approx([LN_2] * 2, abs=1e-4 if ON_GPU else 1e-6)
     assert result.val_loss < LN_2 - 0.001
 
 
@@ -288,7 +288,8 @@ def test_an_evaluation_counts_how_often_the_chosen_answer_wins(tune, data, famil
         "reward_accuracy": (chosen - chosen_before > rejected - rejected_before).float().mean(),
     }
     options = {"generations": 0, "precision": "fp32"}
-    alone, compared = evaluate(url, out, **options), evaluate(url, out, against=base, **options)
+    alone = evaluate(url, f"{out}/checkpoints/step-00000002", **options)
+    compared = evaluate(url, out, against=base, **options)
     for (scores,) in (alone.sources.values(), compared.sources.values()):
         assert scores.by_metric() == pytest.approx({name: value.item() for name, value in expected.items()}, abs=1e-4)
         assert scores.reward_accuracy == pytest.approx(curve(out, "val_reward_accuracy")[-1])

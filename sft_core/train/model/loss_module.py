@@ -139,7 +139,7 @@ class LossModule(torch.nn.Module):
         if self.paths.varlen_attention or "flash" in (self._own_attention or ""):
             inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.bounds)
             inputs |= dict.fromkeys(("max_length_q", "max_length_k"), batch.longest)
-        if batch.tree:
+        if batch.tree and (batch.shared.any() or self.paths.compiled):  # A compiled block has one graph for all.
             inputs |= {"cu_seq_lens_k": batch.tree.key_bounds, "key_places": batch.tree.key_places}
         return inputs
 
