@@ -26,7 +26,7 @@ BENCHMARKS = {
     "datatrove": lambda folder, megabytes=100: settings.run_datatrove(folder, int(megabytes)),
     "generate": generate.run,
     "prefixes": lambda folder, steps=4: prefixes.run(folder, int(steps)),
-    "dpo": lambda folder, pairs=24: dpo.run(folder, int(pairs)),
+    "dpo": lambda folder, pairs=16: dpo.run(folder, int(pairs)),
     "dpo-accuracy": lambda folder, steps=40: dpo.run_accuracy(folder, int(steps)),
     "train": train.run,
     "train-masters": train.run_masters,
