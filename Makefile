@@ -26,7 +26,7 @@ bench: .venv/.dev
 
 gpu-check: .venv/.dev
 	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
-		export HF_HUB_OFFLINE=1; $(BIN)/pytest -n auto --maxprocesses 8 -m gpu tests/train && $(BIN)/python -m benchmarks train-gpu; \
+		export HF_HUB_OFFLINE=1; $(BIN)/pytest -n auto --maxprocesses 8 -m gpu tests/train tests/scoring && $(BIN)/python -m benchmarks train-gpu; \
 	else echo "There is no GPU that torch can use, so nothing was checked."; fi
 
 install: .venv/.train

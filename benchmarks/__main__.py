@@ -4,7 +4,20 @@ import os
 import sys
 import tempfile
 
-from benchmarks import chunk, dpo, generate, loader, prefixes, prepare, scale, settings, train, train_gpu
+from benchmarks import (
+    chunk,
+    dpo,
+    generate,
+    loader,
+    prefixes,
+    prepare,
+    scale,
+    scores,
+    settings,
+    suspects,
+    train,
+    train_gpu,
+)
 from tests.servers import QUIET
 from tests.support import ROOT
 
@@ -28,6 +41,9 @@ BENCHMARKS = {
     "prefixes": lambda folder, steps=4: prefixes.run(folder, int(steps)),
     "dpo": lambda folder, pairs=16: dpo.run(folder, int(pairs)),
     "dpo-accuracy": lambda folder, steps=40: dpo.run_accuracy(folder, int(steps)),
+    "score": lambda folder, rows=10_000: scores.run_scale(folder, int(rows)),
+    "distill": lambda folder, rows=200: scores.run_distill(folder, int(rows)),
+    "suspects": suspects.run,
     "train": train.run,
     "train-masters": train.run_masters,
     "train-gpu": train_gpu.run,

@@ -86,7 +86,9 @@ def _anchored(recipe: Recipe) -> dict[str, Any]:
         "recipe_format": recipe.recipe_format
     }
     anchor(values, ("out",), ("tokenizer", "template") if "." in str(recipe.template) else ("tokenizer",))
-    anchor(values.get("train", {}), ("out",), ("model",))
+    anchor(values.get("train", {}), ("out",), ("model", "teacher"))
+    if "exclude" in values:
+        values["exclude"] = list(map(absolute, values["exclude"]))
     sources = [*values["sources"], *values.get("decontaminate", ())]
     for source in sources:
         anchor(source, ("path", "trg_path"))

@@ -1,7 +1,8 @@
 """Raw files to a published version. docs/architecture.md draws it, and `pipeline/stage_list.py` lists the stages.
 
 inputs → map(transform) → plan → map(spool) beside map(ingest → decode → realign → clean → check → chunk → encode)
-     → review → keys → split → leaks → decontaminate → weight → dedup → near_dedup → mix → draft → map(shard) → publish
+     → review → keys → split → leaks → exclude → conflicts → decontaminate → weight → dedup → near_dedup → mix
+     → draft → map(shard) → publish
 """
 
 from functools import partial

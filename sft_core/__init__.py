@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from sft_core.loader.dataset import Dataset, open_dataset
     from sft_core.pipeline.prepare import prepare
     from sft_core.pipeline.publish import Summary
+    from sft_core.scoring.launch import score_dataset
+    from sft_core.scoring.suspects import find_suspects
     from sft_core.stages.encode.templates.builtin import get_template, register_template
     from sft_core.train.launch import train_model
     from sft_core.train.with_loader import with_loader
@@ -30,10 +32,12 @@ __all__ = [
     "Template",
     "Training",
     "evaluate",
+    "find_suspects",
     "get_template",
     "open_dataset",
     "prepare",
     "register_template",
+    "score_dataset",
     "train_model",
     "with_loader",
 ]
@@ -49,10 +53,12 @@ _HOMES = {
     "Template": "config.template",
     "Training": "config.training",
     "evaluate": "evaluation.evaluator",
+    "find_suspects": "scoring.suspects",
     "get_template": "stages.encode.templates.builtin",
     "open_dataset": "loader.dataset",
     "prepare": "pipeline.prepare",
     "register_template": "stages.encode.templates.builtin",
+    "score_dataset": "scoring.launch",
     "train_model": "train.launch",
     "with_loader": "train.with_loader",
 }

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefect import artifacts
+from pydantic import BaseModel
 
 from sft_core import progress
-from sft_core.data.results import TrainResult
 from sft_core.pipeline.publish import Summary
 from sft_core.report.changes import describe_diff
 from sft_core.report.terminal import describe_overlaps, describe_preferences
@@ -99,9 +99,9 @@ def show_metrics(rows: list[dict[str, float]]) -> None:
 
 
 @in_background
-def show_training(result: TrainResult) -> None:
+def show_result(title: str, result: BaseModel) -> None:
     lines = [f"- {name}: {_literal(str(value))}" for name, value in result.model_dump().items()]
-    artifacts.create_markdown_artifact("\n".join(["# Training", *lines]), key="training-summary")
+    artifacts.create_markdown_artifact("\n".join([f"# {title}", *lines]), key=f"{title.lower()}-summary")
 
 
 @in_background

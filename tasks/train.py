@@ -43,7 +43,7 @@ def train(dataset: str, version: str | None, training: Training) -> TrainResult:
             raise
     if rows and result.val_loss is None:  # Otherwise the last evaluation has shown them.
         artifacts.show_metrics(list(rows.values()))
-    artifacts.show_training(result)
+    artifacts.show_result("Training", result)
     return result
 
 

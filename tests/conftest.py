@@ -103,6 +103,21 @@ def prefect_api(tmp_path_factory):
         yield url
 
 
+@pytest.fixture
+def scored(monkeypatch):
+    """The number of rows each time that a model has scored some."""
+    from sft_core.train.scorer import Scorer
+
+    counts, score = [], Scorer.score
+
+    def counted(scorer, rows, *arguments):
+        counts.append(len(rows))
+        return score(scorer, rows, *arguments)
+
+    monkeypatch.setattr(Scorer, "score", counted)
+    return counts
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"))

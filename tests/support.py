@@ -156,7 +156,11 @@ _tokenizers = {}
 def sft(*arguments, status=0, env=None, cwd=None, own_process=False):
     """Run the command line. Only a command that uses Prefect gets a process of its own, unless that is the point."""
     words = list(map(str, arguments))
-    uses_prefect = words[0] in ("prepare", "train", "serve", "deploy") and not {"--direct", "--help"} & set(words)
+    uses_prefect = words[0] in ("prepare", "train", "score", "serve", "deploy") and not {
+        "--direct",
+        "--help",
+        "--list",
+    } & set(words)
     if own_process or uses_prefect or any(name.startswith("PYTHON") for name in env or ()):
         environment = os.environ | (env or {})
         done = subprocess.run([*SFT, *words], capture_output=True, text=True, env=environment, cwd=cwd, timeout=600)

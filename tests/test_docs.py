@@ -34,7 +34,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch, build, bucket, model):
     build(sources=["examples/chat.jsonl"], out="data", val_fraction=0.2)
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         # For speed: a tiny model with the same tokenizer, and no temporary Prefect server.
-        code = re.sub(r"^(sft (?:prepare|train)) ", r"\1 --direct ", code.replace(SMOL, model), flags=re.MULTILINE)
+        code = re.sub(
+            r"^(sft (?:prepare|train|score)) ", r"\1 --direct ", code.replace(SMOL, model), flags=re.MULTILINE
+        )
         code = code.replace("s3://my-bucket", bucket)
         if language == "bash":
             done = subprocess.run(["bash", "-euc", code], capture_output=True, text=True)

@@ -23,7 +23,6 @@ from sft_core.train.job import plan_job
 from sft_core.train.launch import train
 from sft_core.train.record import finished_run
 from sft_core.train.run import set_up
-from sft_core.train.runner import MicrobatchRunner
 from tests.support import ROOT, curve, stored_rows
 from tests.train.families import load_as_saved, loss_of
 
@@ -99,13 +98,19 @@ def test_the_rows_that_a_stored_model_was_trained_on_are_known(enter, model):
     assert scores.left_out == sum(row["origin"] in trained for row in stored_rows("dataset", "val")) > 0
 
 
-def test_stored_reference_scores_still_belong_to_their_rows_and_model(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / "reference-scores-format-1", tmp_path / "stored"))
-    monkeypatch.setattr(MicrobatchRunner, "log_probs", None)
+def test_stored_scores_still_belong_to_their_rows_and_model(tmp_path, monkeypatch, scored):
+    monkeypatch.chdir(shutil.copytree(STORED / "scores-format-1", tmp_path / "stored"))
     shutil.copytree(STORED / "format-1" / "model", "model")
-    url = build(Recipe(sources=["pairs.jsonl"], kind="pairs", tokenizer="model", template="plain", out="data")).url
-    result = train(url, None, Training(model="model", out="run", precision="fp32"))
-    assert curve(result.out) == pytest.approx([math.log(2)], abs=1e-4)
+    recipe = Recipe(sources=["pairs.jsonl"], tokenizer="model", template="plain", out="data")
+    dpo = train(
+        build(recipe.model_copy(update={"kind": "pairs"})).url,
+        None,
+        Training(model="model", out="dpo", precision="fp32"),
+    )
+    assert curve(dpo.out) == pytest.approx([math.log(2)], abs=1e-4)
+    taught = Training(model="model", teacher="model", teacher_top_k=4, out="distilled", precision="fp32")
+    assert curve(train(build(recipe, force=True).url, None, taught).out, "teacher_kl") == pytest.approx([0], abs=1e-4)
+    assert not scored
 
 
 def test_a_damaged_checkpoint_of_format_1_is_refused(enter):

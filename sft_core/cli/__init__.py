@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from sft_core.cli import building, deploying, operating, reading, serving, training
+from sft_core.cli import building, deploying, operating, reading, scoring, serving, training
 from sft_core.cli.command import Command
 from sft_core.errors import SftError, StoppedError
 
@@ -43,6 +43,8 @@ for command in (
     operating.models,
     training.train,
     training.evaluate,
+    scoring.score,
+    scoring.suspects,
     serving.check_serving,
     deploying.serve,
     deploying.deploy,

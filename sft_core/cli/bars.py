@@ -11,7 +11,7 @@ from sft_core import progress
 from sft_core.report.terminal import say
 
 _LOG_SECONDS = 10
-_UNITS = {"loss": "rows", "generate": "answers", "check": "prompts", "reference": "batches"}
+_UNITS = {"loss": "rows", "generate": "answers", "check": "prompts", "score": "rows", "adapter": "steps"}
 
 
 @contextlib.contextmanager
@@ -47,6 +47,8 @@ def _validation(metrics: dict[str, float]) -> str:
     line = f"step {metrics['step']:.0f}: validation loss {metrics['val_loss']:.4f}"
     if "val_reward_accuracy" in metrics:
         line += f", reward accuracy {metrics['val_reward_accuracy']:.1%}"
+    if "val_teacher_kl" in metrics:
+        line += f", KL from the teacher {metrics['val_teacher_kl']:.4f}"
     return f"{line} ({', '.join(sources)})" if sources else line
 
 

@@ -81,7 +81,7 @@ def _roll_back_model(out: Store, name: str) -> None:
 
 
 def verify(url: Url, version: Version = None) -> None:
-    """Check every file of a version against its manifest."""
+    """Check every file of a version against its manifest, and the scores of its rows."""
     from sft_core.store import upkeep
 
     store = Store(url)
@@ -89,7 +89,12 @@ def verify(url: Url, version: Version = None) -> None:
     if problems := upkeep.verify(store, manifest):
         lines = [f"Version {manifest.version} is damaged:", *(f"  {file}: {what}" for file, what in problems.items())]
         raise SftError("\n".join([*lines, "Run `sft prepare` again, with the same input and recipe, to repair it."]))
-    print(f"Version {manifest.version} is whole: all {len(manifest.files()):,} files match.")
+    scores = upkeep.verify_scores(store, manifest)
+    if damaged := [f"  {file}: checksum differs" for file, is_whole in scores.items() if not is_whole]:
+        lines = [f"The rows of version {manifest.version} are whole, and some of their scores are damaged:", *damaged]
+        raise SftError("\n".join([*lines, "Run `sft score` again with their model to repair them, or remove them."]))
+    of_scores = f" So do {len(scores):,} of scores." if scores else ""
+    print(f"Version {manifest.version} is whole: all {len(manifest.files()):,} files match.{of_scores}")
 
 
 def gc(

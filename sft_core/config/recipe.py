@@ -53,7 +53,7 @@ TrainOn = Literal["all-turns", "last-turn", "everything"]
 Side = Literal["train", "val"]
 MixBy = Literal["tokens", "trained-tokens"]
 ChunkLines = Annotated[PositiveInt | Literal["mixed"], expecting("a whole number from 1 up, or mixed")]
-CheckName = Literal["mojibake", "html", "loop", "echo", "refusal", "secret"]
+CheckName = Literal["mojibake", "html", "loop", "echo", "refusal", "secret", "conflict"]
 _SHARD_COLUMNS = (*COLUMNS, "length", "source", "origin", "group")
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 """A name or a path. YAML reads the names of a table with no header as numbers."""
@@ -273,6 +273,8 @@ class Recipe(Reading):
     """Columns or paths to carry into the shards, as text."""
     reject_on: Annotated[list[CheckName], Option("Filtering")] = []
     """Data checks that become filters."""
+    exclude: Annotated[list[Location], Option("Filtering", "FILE.jsonl")] = []
+    """Files from `sft suspects`. Their records are removed, by content, wherever they have moved."""
     dedup: Annotated[bool, Option("Filtering")] = True
     """Removes exact duplicates."""
     near_dedup: Annotated[float | None, Option("Filtering")] = Field(None, ge=0.5, le=1)

@@ -19,6 +19,7 @@ Tracker = Literal["tensorboard", "mlflow", "wandb"]
 _BoolOrAuto = Annotated[bool | Literal["auto"], expecting("true, false or auto")]
 _CountOrAuto = Annotated[PositiveInt | Literal["auto"], expecting("a whole number from 1 up, or auto")]
 _ROWS_PER_PROCESS = 8
+_TOP_K, _TEACHER_WEIGHT = 16, 0.9
 
 
 def _split_names(value: object) -> object:
@@ -53,14 +54,21 @@ class Training(Settings):
     """Merged into the model's config and saved with it, such as {rope_parameters: {rope_type: yarn, factor: 4}}."""
     out: Annotated[Location, Option(metavar="URL")]
     """Where the model, checkpoints and metrics go: a local folder or s3://bucket/prefix."""
-    objective: Annotated[Literal["auto", "sft", "dpo", "kto"], Option("Objective")] = "auto"
-    """auto: dpo for pairs, kto for labelled answers, and else sft. On pairs, sft learns the chosen answers."""
+    objective: Annotated[Literal["auto", "sft", "dpo", "kto", "distill"], Option("Objective")] = "auto"
+    """auto: dpo for pairs, kto for labelled answers, distill with a teacher, and else sft. On pairs, sft learns the
+    chosen answers."""
     beta: Annotated[float, Option("Objective")] = Field(0.1, gt=0, allow_inf_nan=False)
     """For DPO and KTO: the higher, the nearer the model stays to its start."""
     sft_weight: Annotated[float, Option("Objective")] = Field(0.0, ge=0, allow_inf_nan=False)
     """For DPO and KTO: adds this much of the SFT loss of the good answers."""
     length_normalized: Annotated[bool, Option("Objective")] = False
     """For DPO and KTO: an answer's reward is a mean over its tokens, and not their sum."""
+    teacher: Annotated[Location | None, Option("Objective", "NAME|URL", if_repeated="A run has one teacher.")] = None
+    """A model to distil, with the same vocabulary. Its scores are stored, so it is never in memory with the student."""
+    teacher_top_k: Annotated[int, Option("Objective")] = Field(_TOP_K, ge=1)
+    """How many of the teacher's likeliest tokens are kept for each trained one. The rest count as one."""
+    teacher_weight: Annotated[float, Option("Objective")] = Field(_TEACHER_WEIGHT, ge=0, le=1)
+    """The teacher's part of the loss. The labels have the rest."""
     epochs: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
     """Passes over the training set. Default: 1, or as many as max_steps needs."""
     max_steps: Annotated[int | None, Option("Steps")] = Field(None, ge=1)
@@ -138,6 +146,15 @@ class Training(Settings):
                 raise ValueError(f"{name} is a setting of LoRA. Set lora_rank too")
         if self.load_in_4bit and self.sharding == "fsdp":
             raise ValueError("4-bit weights cannot be sharded. Leave out load_in_4bit or sharding")
+        return self
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        if self.teacher and self.objective not in ("auto", "distill"):
+            raise ValueError(f"the objective {self.objective} has no teacher. Leave out one of them")
+        is_set = self.objective == "distill" or (self.teacher_top_k, self.teacher_weight) != (_TOP_K, _TEACHER_WEIGHT)
+        if is_set and not self.teacher:
+            raise ValueError("there is no model to distil. Set teacher too")
         return self
 
     @model_validator(mode="after")

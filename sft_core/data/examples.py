@@ -41,6 +41,7 @@ class Column(NamedTuple):
     """For a column of numbers: the value in rows that lack it. With None, all rows of a dataset have it or none do."""
 
 
+REFERENCE, TEACHER_IDS, TEACHER_LOG_PROBS = "reference_log_probs", "teacher_top_ids", "teacher_top_log_probs"
 COLUMNS = {
     "input_ids": Column(Per.TOKEN, np.int32),
     "labels": Column(Per.TOKEN, np.int32, padding=IGNORED),
@@ -48,6 +49,10 @@ COLUMNS = {
     "rejected_input_ids": Column(Per.REJECTED_TOKEN, np.int32),
     "rejected_labels": Column(Per.REJECTED_TOKEN, np.int32, padding=IGNORED),
     "desirable": Column(Per.EXAMPLE, np.bool_),
+    # No shard has these. The trainer's loader adds them from a model's scores.
+    REFERENCE: Column(Per.EXAMPLE, np.float64),  # Of the example's row, and of its rejected or mismatched one.
+    TEACHER_IDS: Column(Per.TARGET, np.int32),
+    TEACHER_LOG_PROBS: Column(Per.TARGET, np.float16),
 }
 REQUIRED = ("input_ids", "labels")
 """Every dataset has these. A label is its token's id, or IGNORED."""

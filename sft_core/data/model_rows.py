@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_core.data.examples import REQUIRED, Examples, Per, Ragged
+from sft_core.data.examples import REFERENCE, REQUIRED, Examples, Per, Ragged
 from sft_core.data.rows import IGNORED, Int32, Row, offsets_of
 
 
@@ -18,7 +18,10 @@ def rows_of(examples: Examples) -> Examples:
     for name in (*REQUIRED, "loss_weights"):
         lengths = np.concatenate([chosen.lengths, rejected.lengths])
         columns[name] = Ragged(np.concatenate([chosen[name], rejected[name]]), offsets_of(lengths))
-    return Examples(columns).take(np.arange(2 * len(examples)).reshape(2, -1).T.ravel())
+    rows = Examples(columns).take(np.arange(2 * len(examples)).reshape(2, -1).T.ravel())
+    return (
+        rows.with_columns(**{REFERENCE: examples[REFERENCE].reshape(-1, 1)}) if REFERENCE in examples.columns else rows
+    )
 
 
 def target_weights(examples: Examples) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""What a training run, its dry run and an evaluation return."""
+"""What training, its dry run, scoring and an evaluation return."""
 
 from typing import Literal
 
@@ -35,6 +35,36 @@ class Estimate(BaseModel):
     chosen: dict[str, int | str | bool]
     """What the settings that may be `auto` come to."""
     notes: list[str]
+
+
+class ScoreResult(BaseModel):
+    scored: int
+    """The rows that the model was run on. A pair counts as one."""
+    reused: int
+    dataset_version: str
+    fingerprint: str
+    """Of the model's weights and precision."""
+    top_k: int
+    folder: str
+
+
+class Suspect(BaseModel):
+    """A record that may be wrong. Of one with several answers, this is of the worst."""
+
+    origin: str
+    score: float
+    """The higher, the likelier it is wrong."""
+    reason: str
+    prompt: str
+    """Its end."""
+    reference: str
+    """The record's own answer."""
+    answer: str
+    """What a model would have said that has learnt from the other records."""
+    source: str
+    split: str
+    content: str
+    """A hash, by which `exclude` finds the record."""
 
 
 class Generation(BaseModel):

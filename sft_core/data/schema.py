@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from sft_core.data.examples import COLUMNS, REQUIRED, Examples, Per, Ragged
 from sft_core.data.records import Record
 from sft_core.data.rows import IGNORED, Int32, offsets_of
+from sft_core.data.short_answers import short_answer_keys
 from sft_core.data.targets import Targets
 
 KEYS = pa.schema(
@@ -30,6 +31,8 @@ KEYS = pa.schema(
         "length": pa.int32(),
         "trained": pa.int32(),
         "seams": pa.int32(),
+        "question": pa.uint64(),  # With `answer`, what finds short answers that conflict. 0 for any other.
+        "answer": pa.uint64(),
     }
 )
 _MEASURES = pa.schema(
@@ -61,6 +64,7 @@ def row_table(examples: Examples, records: list[Record], targets: Targets, seams
     """`records` has the record of each row."""
     high, low, group, asked = np.frombuffer(b"".join([record.digest for record in records]), ">u8").reshape(-1, 4).T
     is_first = [record is not before for before, record in zip([None, *records], records, strict=False)]
+    question, answer = np.array(list(map(short_answer_keys, records)), np.uint64).reshape(-1, 2).T
     columns = {
         "number": [record.number for record in records],
         "line": [record.line for record in records],
@@ -76,6 +80,8 @@ def row_table(examples: Examples, records: list[Record], targets: Targets, seams
         "length": examples.lengths,
         "trained": examples.trained_tokens,
         "seams": seams,
+        "question": question,
+        "answer": answer,
     }
     table = with_examples(pa.table(columns, schema=KEYS), examples)
     return _with_further_columns(table, records, is_first) if records else table

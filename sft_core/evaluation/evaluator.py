@@ -4,7 +4,6 @@ import functools
 import gc
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +20,11 @@ from sft_core.evaluation.scoring import Sheet, compare_sheets, evaluation_of
 from sft_core.evaluation.serving.endpoint import Endpoint
 from sft_core.loader.dataset import Dataset
 from sft_core.report.evaluation import claim_evaluation_report, write_evaluation_report
+from sft_core.store import scores
 from sft_core.store.lease import reading
 from sft_core.store.manifest import Manifest, read_manifest
 from sft_core.store.outputs import claim
 from sft_core.store.row_hashes import NONE, Hashes
-from sft_core.store.scores import RowScores
 from sft_core.store.storage import Store
 
 _FILE, _SIGNATURE = "eval.json", b'{\n  "dataset_version": "'
@@ -128,23 +127,28 @@ def _local_entry(
 ) -> _Entry:
     import transformers
 
-    from sft_core.evaluation.local_model import LocalModel, plan_model
+    from sft_core.evaluation.local_model import LocalModel
+    from sft_core.train.distributed import Ranks
+    from sft_core.train.frozen import FrozenModel
     from sft_core.train.locate import locate_model
     from sft_core.train.model.load import PretrainedModel
+    from sft_core.train.model.precision import compute_dtype
     from sft_core.train.record import REFERENCE_SCORES
     from sft_core.train.trained_rows import read_trained_rows
 
     transformers.logging.disable_progress_bar()
     named = PretrainedModel(name, revision, settings.trust_remote_code, config_overrides=settings.config_overrides)
     base = locate_model(named, manifest, tokenizer)
-    spec = plan_model(base, store, manifest, tokenizer)
+    ranks = Ranks()
+    frozen = FrozenModel.plan(base, store, manifest, tokenizer, compute_dtype(settings.precision, ranks.device), ranks)
 
     def load() -> Contestant:
-        model = LocalModel(base, spec, manifest, tokenizer, settings)
+        model = LocalModel(frozen.load(), name, manifest, tokenizer, settings.batch_size)
         return Contestant(model.answer, model.score)
 
     reference = {}
     if manifest.kind != "sft" and (path := base.find_file(REFERENCE_SCORES)):
         remedy = "Copy it again, or remove it and name the reference with --against."
-        reference = RowScores.parse(Path(path).read_bytes(), f"{name}/{REFERENCE_SCORES}", remedy).log_probs
+        table = scores.parse(path, f"{name}/{REFERENCE_SCORES}", remedy)
+        reference = dict(zip(table["hash"].to_pylist(), scores.log_probs_of(table).tolist(), strict=True))
     return _Entry(name, read_trained_rows(base, store, notes.append), reference, load)

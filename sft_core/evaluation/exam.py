@@ -99,7 +99,7 @@ class Exam:
                 continue
             reference = against[source].log_probs if against else None
             if reference is None:
-                reference = np.array([stored.get(key, np.nan) for key in hash_tokens(rows_of(rows.examples))])
+                reference = np.array([stored.get(key, np.nan) for key in hash_tokens(rows_of(rows.examples)).tolist()])
             if not np.isnan(reference).any():
                 sheet[source].tallies.update(tally_rewards(rows, log_probs - reference))
 

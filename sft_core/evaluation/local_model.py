@@ -1,6 +1,5 @@
 """A model that is loaded here, to give the loss of rows and greedy answers to questions."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,49 +8,32 @@ import torch
 from transformers import GenerationConfig
 
 from sft_core import progress
-from sft_core.config.evaluation import EvaluationSettings
 from sft_core.data.examples import Examples
-from sft_core.errors import SftError
+from sft_core.data.model_rows import rows_of, target_weights
 from sft_core.evaluation import decoding
 from sft_core.evaluation.answers import Answer, AnswerReader
 from sft_core.evaluation.decoding import Request
 from sft_core.evaluation.likelihood import Scored
 from sft_core.evaluation.questions import Question
 from sft_core.store.manifest import Manifest
-from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
 from sft_core.train.memory import free_memory
-from sft_core.train.model.build import build_model
-from sft_core.train.model.load import PretrainedModel
-from sft_core.train.model.loss_module import FastPaths
-from sft_core.train.model.positions import check_positions, length_class, max_positions
-from sft_core.train.model.precision import autocast, compute_dtype
-from sft_core.train.model.spec import ModelSpec
-from sft_core.train.model.vocabulary import compare_tokens, size_to_grow_to
-from sft_core.train.validation import row_scores
+from sft_core.train.model.loss_module import FastPaths, LossModule
+from sft_core.train.model.positions import length_class, max_positions
+from sft_core.train.model.precision import autocast
+from sft_core.train.scorer import Scorer, chunks, sum_by_row
 
-_PASS_TOKENS = 8192
 _USEFUL_SLOTS = {"cpu": 64, "cuda": 256}
 _PADDED_TOKENS = 32768
 """The most in a batch of transformers' `generate`, whose cache has a size that we cannot ask for."""
 
 
-def plan_model(base: PretrainedModel, store: Store, manifest: Manifest, tokenizer: Any) -> ModelSpec:
-    """Stops, with no weights loaded, if the model cannot take the dataset's rows."""
-    vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
-    check_positions(base.name, base.config, manifest.longest_row)
-    return ModelSpec(vocab_size=size_to_grow_to(vocabulary, store, manifest, Ranks()))
-
-
 class LocalModel:
     def __init__(
-        self, base: PretrainedModel, spec: ModelSpec, manifest: Manifest, tokenizer: Any, settings: EvaluationSettings
+        self, module: LossModule, name: str, manifest: Manifest, tokenizer: Any, batch_size: int | None = None
     ) -> None:
-        ranks, self._name, self._batch_size = Ranks(), base.name, settings.batch_size
+        self._module, self._name, self._batch_size = module.eval(), name, batch_size
         self._tokenizer, self._reader, self._pad_id = tokenizer, AnswerReader(tokenizer), manifest.tokenizer.pad_id
-        dtype = compute_dtype(settings.precision, ranks.device)
-        spec = spec.model_copy(update={"master_weights": "bf16" if dtype == torch.bfloat16 else "fp32"})
-        self._module = build_model(base, spec, ranks, dtype, frozen=True).module.eval()
         self._model, self._paths = self._module.model, self._module.paths
         self._model.config.get_text_config().output_router_logits = False  # They serve only a loss of training's.
         own = self._model.generation_config.eos_token_id
@@ -62,16 +44,13 @@ class LocalModel:
     def score(self, examples: Examples) -> Scored:
         """By the trainer's fast paths."""
         self._module.use(self._paths)
-        layout = self._module.layout(pad_id=self._pad_id)
-        tokens = min(layout.tokens, _PASS_TOKENS)
-        layout = dataclasses.replace(layout, tokens=tokens, tree_tokens=layout.tree_tokens and _PASS_TOKENS)
-        scores = np.zeros((len(examples), 1 + examples.are_pairs, 2))
-        for places, found in row_scores(self._module, examples, layout):
-            scores[places] = found.cpu().numpy()
-            progress.report(progress.Event("loss", len(places)))
-        if not np.isfinite(scores).all():
-            raise SftError(f"The loss of {self._name} is not finite. Check its weights, or try --precision fp32.")
-        return Scored(log_probs=scores[:, :, 0].ravel(), losses=scores[:, 0, 1])
+        ranks, rows, found = Ranks(), rows_of(examples), [np.zeros(0, np.float32)]
+        scorer, sides = Scorer(self._module, self._name, ranks, self._pad_id), 1 + examples.are_pairs
+        for chunk in chunks(rows, ranks):
+            found.append(scorer.score(chunk).log_probs)
+            progress.report(progress.Event("loss", len(chunk) // sides))
+        log_probs = np.concatenate(found)
+        return Scored(sum_by_row(rows, log_probs), -sum_by_row(rows, log_probs * target_weights(rows))[::sides])
 
     def answer(self, questions: Sequence[Question], max_new_tokens: Sequence[int]) -> list[Answer]:
         limit = max_positions(self._model.config)

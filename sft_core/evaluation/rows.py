@@ -10,9 +10,9 @@ from sft_core.data.examples import Examples
 from sft_core.data.hashing import permutation
 from sft_core.data.schema import example_columns, examples_of
 from sft_core.evaluation.questions import Question, questions_of
-from sft_core.store.manifest import Manifest, Shard
+from sft_core.store.manifest import Manifest
 from sft_core.store.row_hashes import Hashes, hash_groups, hash_rows
-from sft_core.store.shards import read_block, read_footer
+from sft_core.store.shards import read_blocks
 from sft_core.store.storage import Store
 
 T = TypeVar("T")
@@ -57,14 +57,8 @@ def read_validation(store: Store, manifest: Manifest, trained: Hashes) -> dict[s
     found = {}
     for source in manifest.sources:
         if shards := [shard for shard in manifest.shards if (shard.source, shard.split) == (source, "val")]:
-            table = pa.concat_tables(_read(store, shard) for shard in shards)
+            table = pa.concat_tables(table for shard in shards for _, table in read_blocks(store, shard))
             was_trained = np.isin(hash_rows(examples_of(table)), trained)
             was_trained |= np.isin(hash_groups(source, table["group"]), trained)
             found[source] = Rows(table.filter(~was_trained), left_out=int(was_trained.sum()))
     return found
-
-
-def _read(store: Store, shard: Shard) -> pa.Table:
-    footer = read_footer(store, shard)
-    names = footer.schema.to_arrow_schema().names
-    return pa.concat_tables(read_block(store, shard, footer, index, names) for index in range(len(shard.blocks)))

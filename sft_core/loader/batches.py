@@ -1,18 +1,21 @@
 """The map-style dataset behind the loader: from (epoch, step) to one rank's batch, in any process."""
 
+import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from sft_core.config.training import Batching
 from sft_core.data.examples import Examples
 from sft_core.data.rows import Int64
-from sft_core.loader.cache import BlockCache, Rows
+from sft_core.loader.cache import BlockCache, ExtraColumns, Rows
 from sft_core.loader.order import Sequential, Shuffled
 from sft_core.loader.records import Records
 from sft_core.store.manifest import Shard
@@ -62,6 +65,7 @@ class Batches(torch.utils.data.Dataset[Any]):
     """Makes a batch of its items, in the process that read them. None: they are the batch."""
     cache_dir: Path
     cache_bytes: int | None
+    extra: ExtraColumns | None = None
     _local: _Local | None = None
 
     def __post_init__(self) -> None:
@@ -91,6 +95,17 @@ class Batches(torch.utils.data.Dataset[Any]):
         found = [cache.origins(part) for item in wanted for part in item]
         return found if self.ordering.batching == "packing" else [[origin] for part in found for origin in part]
 
+    def rows_in(self, steps: int) -> dict[str, NDArray[np.bool_]]:
+        """For each block, by its checksum: which of its rows any rank reads in the first steps of the first epoch."""
+        blocks = [block for shard in self.shards for block in shard.blocks]
+        found = {block.checksum: np.zeros(block.rows, bool) for block in blocks}
+        of_all = replace(self, first=0, last=self.ordering.global_batch_size, _local=None)
+        with contextlib.closing(of_all):
+            for step in range(steps):
+                for block, rows in chain(*of_all._rows(0, step)[1]):
+                    found[blocks[block].checksum][list(rows)] = True
+        return found
+
     def close(self) -> None:
         if self._local and self._local.pid == os.getpid():
             self._local.cache.close()
@@ -99,7 +114,8 @@ class Batches(torch.utils.data.Dataset[Any]):
     def _opened(self) -> _Local:
         if self._local is None or self._local.pid != os.getpid():
             _keep_freed_pages()
-            self._local = _Local(BlockCache(self.store, self.shards, self.max_length, self.cache_dir, self.cache_bytes))
+            cache = BlockCache(self.store, self.shards, self.max_length, self.cache_dir, self.cache_bytes, self.extra)
+            self._local = _Local(cache)
         return self._local
 
     def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[list[Rows]]]:

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import orjson
@@ -47,6 +47,15 @@ class Rows(NamedTuple):
 
     block: int
     rows: Sequence[int]
+
+
+class ExtraColumns(Protocol):
+    """Columns that no shard has, such as a model's scores. They are joined to a block once, and cached with it."""
+
+    def key(self, block: Block) -> str:
+        """It changes whenever their values do."""
+
+    def add_to(self, examples: Examples, block: Block) -> Examples: ...
 
 
 def default_folder() -> Path:
@@ -128,7 +137,16 @@ class _Entry:
 class BlockCache:
     """Belongs to one process. Close it before a fork."""
 
-    def __init__(self, store: Store, shards: Sequence[Shard], capacity: int, folder: Path, limit: int | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        shards: Sequence[Shard],
+        capacity: int,
+        folder: Path,
+        limit: int | None,
+        extra: ExtraColumns | None = None,
+    ) -> None:
+        self._extra = extra
         self._store, self._shards, self._capacity, self._folder = store, shards, capacity, folder
         self._blocks = [(number, index) for number, shard in enumerate(shards) for index in range(len(shard.blocks))]
         sizes = sorted(_file_size(block) for shard in shards for block in shard.blocks)
@@ -207,7 +225,7 @@ class BlockCache:
     def _ensure(self, block: int) -> tuple[Path, int]:
         number, index = self._blocks[block]
         shard = self._shards[number]
-        key = key_of(self._store.url(shard.path), index, _LAYOUT)
+        key = key_of(self._store.url(shard.path), index, _LAYOUT, self._extra and self._extra.key(shard.blocks[index]))
         path = self._folder / f"{key}.block"
         with using_folder(self._folder):
             if not path.exists():
@@ -217,7 +235,9 @@ class BlockCache:
         return path, shard.blocks[index].rows
 
     def _fetch(self, block: int, path: Path) -> None:
-        data = _serialize(read_examples(*self._place(block)))
+        _, shard, _, index = place = self._place(block)
+        examples = read_examples(*place)
+        data = _serialize(self._extra.add_to(examples, shard.blocks[index]) if self._extra else examples)
         temporary = path.with_name(f"{path.name[:2]}.tmp")  # The lock on these two characters guards it.
         with temporary.open("wb") as file:
             file.write(checksum(data).encode())

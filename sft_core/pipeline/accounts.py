@@ -149,13 +149,14 @@ def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits
 
 def _source_counts(selection: Selection, ledger: Tally, source: int, splits: Splits) -> SourceCounts:
     noted = findings(selection.partitions, source)
+    checks = {name: _check_counts(selection, source, name, count) for name, count in sorted(noted.flagged.items())}
     return SourceCounts(
         records=record_counts(selection, ledger, source),
         splits=splits,
         schemas=noted.schemas,
         unused_fields={path: unused.example for path, unused in noted.unused_fields.items()},
         stripped=noted.stripped,
-        checks={name: _check_counts(selection, source, name, count) for name, count in sorted(noted.flagged.items())},
+        checks=checks | selection.build.checks.get(source, {}),
         repaired=next(_repaired(selection, source), None),
         **selection.build.source_counts.get(source, {}),
     )

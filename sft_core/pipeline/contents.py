@@ -11,7 +11,7 @@ from sft_core.data.rows import Int64, offsets_of
 from sft_core.data.words import Words
 from sft_core.pipeline import workers
 from sft_core.pipeline.encoded import EncodedPartition
-from sft_core.pipeline.scans import Scan, decode_rows, scan_words
+from sft_core.pipeline.scans import Scan, decode_rows, find_rows, scan_words
 from sft_core.store.cache import CachedBatch
 
 T = TypeVar("T")
@@ -39,6 +39,10 @@ class CachedContents:
             if ids
             else []
         )
+
+    def with_rows(self, ids_hashes: list[int]) -> list[tuple[int, int]]:
+        tasks = [(partition.records_before, partition.entry.batches) for partition in self.partitions]
+        return [row for found in workers.map_all(partial(find_rows, self.out, ids_hashes), tasks) for row in found]
 
     @property
     def _first_ids(self) -> list[int]:

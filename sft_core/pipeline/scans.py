@@ -7,8 +7,10 @@ import numpy as np
 import tokenizers
 
 from sft_core.data.rows import Int64
+from sft_core.data.schema import examples_of
 from sft_core.data.words import Words
 from sft_core.store.cache import CachedBatch, WordsEntry, read_batch, read_entry, read_table
+from sft_core.store.identities import hash_ids
 from sft_core.store.storage import Store
 
 T = TypeVar("T")
@@ -30,6 +32,17 @@ def scan_words(out: str, function: Callable[[Words], T], scans: list[Scan]) -> l
             if (chosen := np.isin(words.ids, scan.ids)).any():
                 results.append(function(words.of_records(chosen)))
     return results
+
+
+def find_rows(out: str, ids_hashes: list[int], partition: tuple[int, list[CachedBatch]]) -> list[tuple[int, int]]:
+    """`partition` is the id of its first record, and its batches."""
+    found: list[tuple[int, int]] = []
+    first_id, batches = partition
+    for table in (read_batch(Store(out), batch) for batch in batches):
+        ids, hashes = first_id + table["number"].to_numpy().astype(np.int64), hash_ids(examples_of(table))
+        is_wanted = np.isin(hashes, np.array(ids_hashes, np.uint64))
+        found += zip(ids[is_wanted].tolist(), hashes[is_wanted].tolist(), strict=True)
+    return found
 
 
 def decode_rows(out: str, tokenizer_path: str, places: list[tuple[CachedBatch, int]]) -> list[str]:

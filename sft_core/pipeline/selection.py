@@ -57,7 +57,8 @@ def read_keys(plan: Plan, partitions: list[EncodedPartition]) -> Selection:
     setup = plan.setup
     contents = CachedContents(setup.store.root, f"tokenizers/{setup.tokenizer.key}/tokenizer.json", partitions)
     records, rows = _records_and_rows(partitions)
-    build = Build(contents, [source.name for source in setup.sources], rows)
+    short_answers = rows.select("id", "question", "answer").filter(pl.col("question") != 0)
+    build = Build(contents, [source.name for source in setup.sources], rows.select("targets", "id"), short_answers)
     return Selection(partitions, records, pl.DataFrame(schema=LOSS), _stages(partitions), build)
 
 
@@ -179,7 +180,7 @@ def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame,
         val=False,
         copies=pl.lit(1, pl.UInt32),
     )
-    return records.rechunk(), keys.select("targets", id=pl.Series(ids))
+    return records.rechunk(), keys.select("targets", "question", "answer", id=pl.Series(ids))
 
 
 def _stages(partitions: list[EncodedPartition]) -> list[TimedStage]:

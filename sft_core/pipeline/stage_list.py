@@ -16,11 +16,13 @@ from sft_core.stages.base import KeepWords, RecordStage, Stage
 from sft_core.stages.check import Check
 from sft_core.stages.chunk import Chunk
 from sft_core.stages.clean import Clean
+from sft_core.stages.conflicts import Conflicts
 from sft_core.stages.decontaminate import Decontaminate
 from sft_core.stages.dedup import Dedup
 from sft_core.stages.encode import Encode
 from sft_core.stages.encode.pretokenized import Decode
 from sft_core.stages.encode.tokenizer import SavedTokenizer
+from sft_core.stages.exclude import Exclude, read_exclusions
 from sft_core.stages.frames import FrameStage
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.benchmarks import read_benchmark
@@ -34,7 +36,7 @@ from sft_core.stages.weight import Weight
 StageList = Sequence[type[Stage]]
 STAGES: StageList = (
     *(Ingest, Decode, Realign, Clean, Check, KeepWords, Chunk, Encode),
-    *(Split, Leaks, Decontaminate, Weight, Dedup, NearDedup, Mix),
+    *(Split, Leaks, Exclude, Conflicts, Decontaminate, Weight, Dedup, NearDedup, Mix),
 )
 
 
@@ -52,7 +54,8 @@ def frame_stages(stages: StageList, recipe: Recipe, sources: list[Source]) -> li
         workers.submit(read, source)() if source.transform else read(source)  # Users' code runs in workers alone.
         for source in with_names(recipe.decontaminate)
     ]
-    settings = dict(recipe) | by_source | {"decontaminate": benchmarks}
+    exclusions = [exclusion for url in recipe.exclude for exclusion in read_exclusions(url)]
+    settings = dict(recipe) | by_source | {"decontaminate": benchmarks, "exclude": exclusions}
     return [_configure(stage, settings) for stage in stages if issubclass(stage, FrameStage)]
 
 

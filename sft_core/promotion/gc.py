@@ -25,6 +25,7 @@ _OURS = re.compile(
     | (special_tokens_map|added_tokens|vocab|tekken|training|promotion)\.json | (merges|vocab)\.txt
     | metrics\.jsonl | loss\.png | (trained_rows|reference_scores)\.parquet | tensorboard/events\.out\.tfevents\.[^/]+
     | {CHECKPOINT_FOLDER}(\d+-\d+\.bin|state\.pt|checkpoint\.json) | checkpoints/new-model/.+
+    | scores/{KEY_PATTERN}/[^/]+\.parquet
     | (.+/)?{TEMPORARY_PATTERN}
     """,
     re.VERBOSE,

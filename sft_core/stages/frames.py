@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sft_core.data.rows import Int64
 from sft_core.data.words import Words
 from sft_core.stages.base import Stage
+from sft_core.store.manifest import CheckCounts
 
 T = TypeVar("T")
 
@@ -25,6 +26,9 @@ class Contents(Protocol):
     def texts(self, ids: list[int]) -> list[str]:
         """To show. Each is a record's longest row."""
 
+    def with_rows(self, ids_hashes: list[int]) -> list[tuple[int, int]]:
+        """Each record that has a row whose tokens have one of these hashes, with that hash."""
+
 
 @dataclass
 class Build:
@@ -34,6 +38,8 @@ class Build:
     source_names: list[str]
     rows: pl.DataFrame
     """For each row, the `id` of its record and the hashes of its `targets`."""
+    short_answers: pl.DataFrame
+    """For each row that has one, the `id` of its record, and the hashes of the `question` and the `answer`."""
     trained_targets: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
     """Those that validation rows have as context only."""
     warnings: list[str] = field(default_factory=list)
@@ -41,6 +47,8 @@ class Build:
     """Fields of `Counts`."""
     source_counts: dict[int, dict[str, Any]] = field(default_factory=dict)
     """Fields of `SourceCounts`, by the index of the source."""
+    checks: dict[int, dict[str, CheckCounts]] = field(default_factory=dict)
+    """What the data checks that compare records found, by the index of the source."""
     shared: dict[str, Any] = field(default_factory=dict)
     """What one stage worked out and a later one needs too."""
 

@@ -33,9 +33,9 @@ def hash_rows(examples: Examples) -> Hashes:
     return np.array(hashes, np.uint64)
 
 
-def hash_tokens(rows: Examples) -> list[int]:
+def hash_tokens(rows: Examples) -> Hashes:
     """Of each row's ids and labels alone, which is all that a model's score of it depends on."""
-    return list(hash_rows(Examples({name: rows.columns[name] for name in REQUIRED})).tolist())
+    return hash_rows(Examples({name: rows.columns[name] for name in REQUIRED}))
 
 
 def hash_groups(source: str, groups: pa.ChunkedArray) -> Hashes:

@@ -107,6 +107,13 @@ def read_examples(store: Store, shard: Shard, footer: pq.FileMetaData, index: in
     return examples_of(read_block(store, shard, footer, index, example_columns(footer.schema.to_arrow_schema())))
 
 
+def read_blocks(store: Store, shard: Shard) -> Iterator[tuple[Block, pa.Table]]:
+    """Each with all its columns."""
+    footer = read_footer(store, shard)
+    names = footer.schema.to_arrow_schema().names
+    return ((block, read_block(store, shard, footer, index, names)) for index, block in enumerate(shard.blocks))
+
+
 def read_column(store: Store, shard: Shard, name: str) -> pa.ChunkedArray:
     """One small column of a whole shard, without its tokens."""
     file = RangeFile(store.url(shard.path), shard.size)

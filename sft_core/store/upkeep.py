@@ -1,5 +1,6 @@
 """`sft verify` and `sft gc`."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from functools import partial
 from itertools import islice
 
 from sft_core.data.hashing import KEY_PATTERN
-from sft_core.errors import DiskFullError, SftError
+from sft_core.errors import DamagedError, DiskFullError, SftError
 from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, key_of_file, read_json
 from sft_core.store.lease import Lease, lease, live_leases
 from sft_core.store.ledgers import UNPUBLISHED, Unpublished, problem_of
@@ -24,6 +25,8 @@ from sft_core.store.manifest import (
     read_manifest,
 )
 from sft_core.store.row_hashes import hashes_path
+from sft_core.store.score_upkeep import score_files_of, unneeded_score_files
+from sft_core.store.scores import FOLDER, ScoreFile
 from sft_core.store.shards import ShardNote
 from sft_core.store.storage import TEMPORARY_PATTERN, Store
 from sft_core.store.versions import begin_collection
@@ -43,6 +46,13 @@ def verify(store: Store, manifest: Manifest) -> dict[str, str]:
     with ThreadPoolExecutor(4) as pool:
         found = zip(manifest.files(), pool.map(partial(problem_of, store), manifest.files()), strict=True)
         return {store.url(file.path): text for file, text in found if text}
+
+
+def verify_scores(store: Store, manifest: Manifest) -> dict[str, bool]:
+    """Whether each file of a version's scores is whole."""
+    files = score_files_of(store, manifest)
+    with ThreadPoolExecutor(4) as pool:
+        return {file.url: is_whole for file, is_whole in zip(files, pool.map(ScoreFile.is_whole, files), strict=True)}
 
 
 @dataclass
@@ -100,13 +110,20 @@ def _find_garbage(store: Store, keep: int) -> Garbage:
     if live_leases(store, "build"):  # It may reuse any file.
         return Garbage(build_running=True)
     versions = _best_first(store)
-    in_use = {*list_tags(store).values(), *live_leases(store, "read").values()}
+    readers = live_leases(store, "read")
+    in_use = {*list_tags(store).values(), *readers.values()}
     garbage = Garbage(kept=versions[:keep] + [version for version in versions[keep:] if version in in_use])
-    is_needed = _needs_of(store, garbage.kept)
+    manifests = [read_manifest(store, version) for version in garbage.kept]
+    is_needed = _needs_of(store, manifests)
     for folder, pattern in _OURS.items():
         for name, entry in store.list(folder).items():
             if re.fullmatch(f"{folder}/({pattern}|{TEMPORARY_PATTERN})", name) and not is_needed(name):
                 garbage.files[name] = entry.size
+    with contextlib.suppress(DamagedError):  # What a damaged shard needs cannot be told.
+        garbage.files |= {file.name: file.size for file in unneeded_score_files(store, manifests)}
+    for name, entry in () if readers else store.list(FOLDER).items():  # A reader may be writing scores.
+        if re.fullmatch(f"{FOLDER}/{KEY_PATTERN}/{TEMPORARY_PATTERN}", name):
+            garbage.files[name] = entry.size
     return garbage
 
 
@@ -117,9 +134,9 @@ def _best_first(store: Store) -> list[str]:
     return sorted(list_versions(store), key=lambda version: version not in good)
 
 
-def _needs_of(store: Store, versions: list[str]) -> Callable[[str], bool]:
+def _needs_of(store: Store, kept: list[Manifest]) -> Callable[[str], bool]:
     """Gives a function that says whether a file must stay."""
-    manifests = [read_manifest(store, version) for version in versions]
+    manifests, versions = list(kept), [manifest.version for manifest in kept]
     unpublished = read_if_whole(store, UNPUBLISHED, Unpublished)
     if unpublished and unpublished.manifest:
         manifests.append(unpublished.manifest)

@@ -31,13 +31,13 @@ def write_card(
     counts, objective = manifest.splits["train"], objective_name(settings, manifest.kind)
     origin = [
         ("Base", _code(settings.model) + (f" at {_code(commit)}" if commit else "")),
-        ("Objective", objective.upper()),
+        ("Objective", f"Distillation of {_code(settings.teacher)}" if settings.teacher else objective.upper()),
         ("Method", f"LoRA of rank {settings.lora_rank}, merged" if settings.lora_rank else "Full fine-tuning"),
         ("Dataset", _code(result.dataset)),
         ("Version", f"{_code(result.dataset_version)}, with {counts.rows:,} rows and {counts.tokens:,} tokens"),
         ("Saved step", f"{result.saved_step:,} of {result.steps:,}"),
     ]
-    shown = settings.model_dump(mode="json", exclude={"model", "out"}, exclude_none=True)
+    shown = settings.model_dump(mode="json", exclude={"model", "out", "teacher"}, exclude_none=True)
     sections = [
         _front_matter(settings.model if commit else None, objective, bool(settings.lora_rank)),
         f"# A fine-tune of {_code(settings.model)}",

@@ -11,11 +11,13 @@ from sft_core.config.training import Training
 from sft_core.data.model_rows import chosen_sides
 from sft_core.errors import SftError
 from sft_core.loader.batches import Batches, Items
+from sft_core.loader.cache import ExtraColumns
 from sft_core.loader.dataset import Dataset, example_loader
 from sft_core.loader.loader import Loader, differences
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
+from sft_core.train.missing_scores import Wanted
 from sft_core.train.validation import validation_loaders
 
 
@@ -46,6 +48,18 @@ class TrainingData:
         whole, steps = self.position(self.steps)
         with contextlib.closing(self.train.dataset) as batches:
             return whole + steps * self.global_batch_size / batches.item_count
+
+    def rows_of_the_run(self) -> Wanted:
+        """The validation rows, and those training rows that its steps read."""
+        assert isinstance(self.train.dataset, Batches)
+        is_short = self.steps < len(self.train)
+        return Wanted(self.store, self.manifest.shards, self.train.dataset.rows_in(self.steps) if is_short else {})
+
+    def add_columns(self, columns: ExtraColumns) -> None:
+        for loader in (self.train, *self.val.values()):
+            assert isinstance(loader.dataset, Batches)
+            loader.dataset.close()
+            loader.dataset.extra = columns
 
 
 def open_data(

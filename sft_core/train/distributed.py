@@ -67,6 +67,13 @@ class Ranks:
             distributed.all_gather_object(values, value, self.host_group)
         return values
 
+    def from_first(self, value: T) -> T:
+        """The first rank's value, on all."""
+        values = [value]
+        if self.host_group:
+            distributed.broadcast_object_list(values, src=0, group=self.host_group)
+        return values[0]
+
     def barrier(self) -> None:
         self.sum(0)
 

@@ -20,6 +20,7 @@ from sft_core.train.checkpoint.formats import find_latest
 from sft_core.train.checkpoint.state import BaseWeights, Checkpoint, Choices
 from sft_core.train.data import TrainingData, open_data
 from sft_core.train.distributed import Ranks
+from sft_core.train.frozen import identify
 from sft_core.train.locate import locate_model
 from sft_core.train.memory import MemoryModel, memory_budget
 from sft_core.train.metrics import peak_flops
@@ -40,6 +41,7 @@ from sft_core.train.model.vocabulary import (
 )
 from sft_core.train.objectives.choice import ObjectiveName, objective_name
 from sft_core.train.out_folder import check_out
+from sft_core.train.teacher import Teacher
 
 _SECONDS_TO_REPAY_COMPILING = 300
 """This assumes that compiling takes a minute and saves a fifth, which has not been measured on a GPU."""
@@ -61,6 +63,7 @@ class Job:
     vocabulary: Vocabulary
     spec: ModelSpec
     objective: ObjectiveName
+    teacher: Teacher | None
     memory: MemoryModel
     """With the fast paths that the run will try."""
     expected_paths: FastPaths
@@ -72,8 +75,15 @@ class Job:
     @functools.cached_property
     def base_weights(self) -> BaseWeights:
         """This reads a folder's weights, so a dry run asks only if it would resume. All ranks ask together."""
-        fingerprint = self.base.fingerprint() if self.ranks.is_first else None
-        return BaseWeights(commit=self.base.commit(), fingerprint=self.ranks.gather(fingerprint)[0])
+        return identify(self.base, self.ranks)
+
+    @functools.cached_property
+    def teacher_weights(self) -> BaseWeights | None:
+        return self.teacher and identify(self.teacher.model.base, self.ranks)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.objective in ("dpo", "kto")
 
     def choose(self, paths: FastPaths) -> tuple[MemoryModel, Choices]:
         """What `auto` comes to with these fast paths. A resumed run keeps what it had."""
@@ -109,13 +119,13 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
     found = find_latest(out)
     # A newer version may have been published since the run began, and the model's branch may have moved.
     started_on = found.version if found and found.version in list_versions(store) else None
-    manifest = ranks.gather(read_manifest(store, version or started_on))[0]
+    manifest = ranks.from_first(read_manifest(store, version or started_on))
     tokenizer = Dataset(store, manifest).tokenizer()
     named = PretrainedModel(
         settings.model, settings.revision, settings.trust_remote_code, settings.attention, settings.config_overrides
     )
     base = locate_model(named.at(found.commit_of(settings) if found else None), manifest, tokenizer)
-    base = base.at(ranks.gather(base.commit())[0])
+    base = base.at(ranks.from_first(base.commit()))
 
     objective = objective_name(settings, manifest.kind)
     _check_supported(base, settings, ranks.device)
@@ -148,6 +158,10 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
         spec = spec.model_copy(update={"master_weights": "bf16"})
         memory = dataclasses.replace(memory, master_dtype=spec.master_dtype)
     notes = [*_notes(base, spec, memory), *serving_notes(base, spec, vocabulary), skeleton.describe()]
+    teacher = None
+    if settings.teacher:
+        commit = checkpoint.teacher.commit if checkpoint and checkpoint.teacher else None
+        teacher = Teacher.plan(settings, commit, data, tokenizer, vocabulary, memory.dtype, ranks)
     expected = memory.paths
     if recurrent_mixers(skeleton.model.get_decoder()):
         expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False, share_prefixes=False)
@@ -161,18 +175,25 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
         vocabulary,
         spec,
         objective,
+        teacher,
         memory,
         expected,
         budget,
         checkpoint,
         notes,
     )
-    if checkpoint and checkpoint.base.fingerprint not in (None, job.base_weights.fingerprint):
+    if checkpoint:
+        _check_same_weights(checkpoint.base, job.base_weights, base.name, out)
+        _check_same_weights(checkpoint.teacher, job.teacher_weights, str(settings.teacher), out)
+    return job
+
+
+def _check_same_weights(before: BaseWeights | None, now: BaseWeights | None, name: str, out: Store) -> None:
+    if before and now and before.fingerprint not in (None, now.fingerprint):
         raise SftError(
-            f"The weights in {base.name} are not those that the run in {out.root} began with. "
+            f"The weights in {name} are not those that the run in {out.root} began with. "
             "Restore them, or use a new --out."
         )
-    return job
 
 
 def _memory_model(
@@ -231,7 +252,7 @@ def _kept_choices(checkpoint: Checkpoint | None, settings: Training, ranks: Rank
 
 def _hardware(ranks: Ranks) -> str:
     name = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "CPU"
-    return f"{ranks.count} × {ranks.gather(name)[0]}"
+    return f"{ranks.count} × {ranks.from_first(name)}"
 
 
 def _check_resumable(checkpoint: Checkpoint, settings: Training, data: TrainingData, is_version_named: bool) -> None:

@@ -10,7 +10,7 @@ from sft_core.config.settings import validate
 from sft_core.config.training import Training
 from sft_core.data.results import TrainResult
 from sft_core.store.lease import reading
-from sft_core.train.torchrun import run_rank, under_torchrun
+from sft_core.train.torchrun import needs_torchrun, run_rank, under_torchrun
 
 
 def check_installed() -> None:
@@ -27,8 +27,8 @@ def train_model(
 
 def train(url: str, version: str | None, settings: Training) -> TrainResult:
     check_installed()
-    if (settings.nproc > 1 or settings.sharding == "fsdp") and "LOCAL_RANK" not in os.environ:
-        return under_torchrun(url, version, settings)
+    if needs_torchrun(settings):
+        return TrainResult(**under_torchrun(__name__, url, version, settings))
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Passes of varying size would otherwise fragment a GPU's memory.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     import transformers
@@ -51,4 +51,4 @@ def train(url: str, version: str | None, settings: Training) -> TrainResult:
 
 
 if __name__ == "__main__":
-    sys.exit(run_rank(train, *sys.argv[1:]))
+    sys.exit(run_rank(train, Training, *sys.argv[1:]))

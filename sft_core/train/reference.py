@@ -1,89 +1,55 @@
-"""The reference's scores, for DPO and KTO. There is no second model: the first scores the rows before it is trained.
+"""The reference of DPO and KTO. There is no second model: the first scores the rows before it is trained.
 
-They are kept in `out`. A resumed run has the reference too, until it loads its checkpoint, and scores what is missing.
+A resumed run has the reference too, until it loads its checkpoint, and scores what is missing.
 """
 
-import contextlib
-import math
-import time
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-from sft_core import progress
+import numpy as np
+import pyarrow as pa
+
+from sft_core.data.examples import REFERENCE, Examples
 from sft_core.data.hashing import key_of
-from sft_core.errors import SftError
-from sft_core.loader.batches import Batches, Items
+from sft_core.data.model_rows import rows_of
+from sft_core.loader.dataset import shards_of
+from sft_core.store.manifest import Block
 from sft_core.store.row_hashes import hash_tokens
-from sft_core.store.scores import RowScores
-from sft_core.train.batching import prefetched
+from sft_core.store.scores import Scores, log_probs_of, serialize
+from sft_core.train.frozen import fingerprint_of
 from sft_core.train.job import Job
+from sft_core.train.missing_scores import score_missing
+from sft_core.train.objectives.preference import Preference
 from sft_core.train.record import REFERENCE_SCORES
-from sft_core.train.runner import Batch
-from sft_core.train.trainer import Trainer
-
-_SECONDS_BETWEEN_SAVES = 120
+from sft_core.train.scorer import Scorer
 
 
-def score_reference(job: Job, trainer: Trainer) -> dict[int, float]:
-    """The log-probability of each row that the run will meet, by its hash. All ranks call this together.
-
-    Rows are scored in the passes of the first epoch, so that even their rounding is that of training.
-    """
-    ranks, scores = job.ranks, _kept_scores(job)
-    known, saved, saved_at = scores.log_probs, len(scores.log_probs), time.monotonic()
-
-    def save() -> None:
-        nonlocal saved, saved_at
-        if ranks.is_first and len(known) > saved:
-            job.out.write(REFERENCE_SCORES, scores.serialize())
-        saved, saved_at = len(known), time.monotonic()
-
-    steps = min(job.data.steps, len(job.data.train))
-    if ranks.is_first:
-        progress.report(progress.Event("reference", total=steps + sum(map(len, job.data.val.values()))))
-    with contextlib.closing(prefetched(_items(job, steps), trainer.lay_out, ranks.device)) as batches:
-        for batch in batches:
-            for part in filter(None, (batch, batch.mismatched)):
-                if ranks.any(_has_new_rows(part, known)):
-                    _add(job, known, ranks.gather(trainer.runner.log_probs(part)))
-            if ranks.is_first:
-                progress.report(progress.Event("reference", 1))
-            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                save()
-    save()
-    return known
+def add_reference(job: Job, objective: Preference, scorer: Scorer) -> None:
+    """From here on, the job's examples come with the reference's scores. All ranks call this together."""
+    data = job.data
+    model = fingerprint_of(job.base, job.base_weights, job.spec, job.memory.dtype, job.settings.seed)
+    scores = Scores([data.store, job.out], model, top_k=0)
+    wanted = data.rows_of_the_run()._replace(view=objective.as_pairs)
+    scores = score_missing(wanted, scores, lambda: scorer, job.ranks).scores
+    data.add_columns(_Reference(scores, objective, data.manifest.version))
+    blocks = [block for shard in shards_of(data.manifest, "val") for block in shard.blocks]
+    if job.ranks.is_first and blocks:  # They travel with the model, for `sft eval`.
+        tables = [file.read(0) for block in blocks for file in scores.files(block)]
+        job.out.write(REFERENCE_SCORES, serialize(pa.concat_tables(tables)))
 
 
-def _kept_scores(job: Job) -> RowScores:
-    """Those of another model, or of another precision, are of no use."""
-    spec, settings, base = job.spec, job.settings, job.base_weights
-    weights = base.fingerprint or base.commit or settings.model, settings.config_overrides, spec.load_in_4bit
-    new_embeddings = spec.vocab_size and (spec.vocab_size, settings.seed)
-    model = key_of(weights, new_embeddings, str(job.memory.dtype), str(spec.base_dtype(job.memory.dtype)))
-    if data := job.out.read_if_present(REFERENCE_SCORES):
-        kept = RowScores.parse(data, job.out.url(REFERENCE_SCORES), "Move it away, and the run scores the rows again.")
-        if kept.model == model:
-            return kept
-    return RowScores(model, {})
+@dataclass(frozen=True)
+class _Reference:
+    scores: Scores
+    objective: Preference
+    version: str
+    """KTO's partners depend on it."""
 
+    def key(self, block: Block) -> str:
+        return key_of(self.version, [file.name for file in self.scores.files(block)])
 
-def _items(job: Job, steps: int) -> Iterator[Items]:
-    """It leaves the training loader's place alone."""
-    assert isinstance(job.data.train.dataset, Batches)
-    with contextlib.closing(job.data.train.dataset) as batches:
-        yield from (batches[0, step] for step in range(steps))
-    for loader in job.data.val.values():
-        yield from loader
-
-
-def _has_new_rows(batch: Batch, known: dict[int, float]) -> bool:
-    return any(key not in known for each in batch.microbatches for key in hash_tokens(each.rows))
-
-
-def _add(job: Job, known: dict[int, float], of_ranks: list[dict[int, float]]) -> None:
-    for key, log_prob in (entry for found in of_ranks for entry in found.items()):
-        if not math.isfinite(log_prob):
-            raise SftError(
-                f"{job.base.name} gives a row a log-probability that is not finite, before any training. "
-                "Check its weights, or try --precision fp32."
-            )
-        known.setdefault(key, log_prob)
+    def add_to(self, examples: Examples, block: Block) -> Examples:
+        """An example that the run will not read has NaN."""
+        is_scored, table = self.scores.read(block, hash_tokens(rows_of(self.objective.as_pairs(examples))))
+        log_probs = np.full(len(is_scored), np.nan)
+        log_probs[is_scored] = log_probs_of(table)
+        return examples.with_columns(**{REFERENCE: log_probs.reshape(-1, 2)})

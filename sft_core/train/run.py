@@ -23,10 +23,12 @@ from sft_core.train.model.build import BuiltModel, build_model
 from sft_core.train.model.export import Export
 from sft_core.train.model.positions import max_positions
 from sft_core.train.objectives.choice import make_objective
+from sft_core.train.objectives.preference import Preference
 from sft_core.train.optim import StochasticAdamW
 from sft_core.train.out_folder import check_out, checkpoint_steps
 from sft_core.train.record import write_record
-from sft_core.train.reference import score_reference
+from sft_core.train.reference import add_reference
+from sft_core.train.scorer import Scorer
 from sft_core.train.stopping import on_sigterm
 from sft_core.train.trackers import tracking
 from sft_core.train.trained_rows import write_trained_rows
@@ -74,14 +76,12 @@ def run_job(job: Job) -> TrainResult:
 
 def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
     """The model and its trainer, as they are before the next step."""
-    settings, ranks, memory = job.settings, job.ranks, job.memory
+    settings, ranks = job.settings, job.ranks
     for note in job.notes:
         ranks.report(message=note)
-    is_sft, is_sharded = job.objective == "sft", settings.sharding == "fsdp"
-    # Under a model's own dropout, it would differ from its reference before it has learnt anything.
-    model = build_model(
-        job.base, job.spec, ranks, memory.dtype, memory.paths, is_sharded, settings.seed, own_dropout=is_sft
-    )
+    if job.teacher and job.teacher_weights:
+        job.teacher.add_scores(job.teacher_weights, job.data, job.out, settings.sharding == "fsdp")
+    model = build_trained_model(job)
     longest = min(job.data.manifest.max_length, max_positions(job.base.config) or sys.maxsize)
     objective = make_objective(settings, job.data.store, job.data.manifest, ranks, longest)
     trainer, notes = Trainer(job, model, objective), list(model.notes)
@@ -93,8 +93,9 @@ def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
     if ranks.count > 1:
         trainer.agree_on_memory()
     ranks.report(message=describe_choices(job.chosen(trainer.choices)))
-    if not is_sft:
-        trainer.runner.reference = score_reference(job, trainer)
+    if isinstance(objective, Preference):
+        layout = trainer.runner.layout(trainer.choices.plan)
+        add_reference(job, objective, Scorer(model.module, job.base.name, ranks, layout.pad_id, layout))
     set_seed(settings.seed + ranks.index)  # Equal weights, but different dropout.
     if job.checkpoint:
         restore(folder_of(job.out, job.checkpoint.step), job.checkpoint, trainer.trained, optimizer, ranks)
@@ -102,6 +103,15 @@ def set_up(job: Job) -> tuple[BuiltModel, Trainer]:
         ranks.report(message=f"Resuming at step {trainer.steps_done}, on version {job.data.manifest.version}.")
         _announce_new_schedule(job, trainer, job.checkpoint.metrics)
     return model, trainer
+
+
+def build_trained_model(job: Job) -> BuiltModel:
+    settings, memory = job.settings, job.memory
+    is_sharded = settings.sharding == "fsdp"
+    own_dropout = not job.has_reference  # With it, a model would differ from its reference before it has learnt.
+    return build_model(
+        job.base, job.spec, job.ranks, memory.dtype, memory.paths, is_sharded, settings.seed, own_dropout=own_dropout
+    )
 
 
 def _announce_new_schedule(job: Job, trainer: Trainer, metrics: Metrics) -> None:
@@ -117,7 +127,7 @@ def _train(job: Job, trainer: Trainer, metrics: Metrics) -> int:
     """The steps, with validation and checkpoints between them. It adds to `metrics`, and gives the step to save."""
     settings, ranks, steps = job.settings, job.ranks, job.data.steps
     stop_asked, stops = threading.Event(), False
-    stored = ranks.gather(checkpoint_steps(job.out))[0]
+    stored = ranks.from_first(checkpoint_steps(job.out))
     best = _best_step(metrics, stored) if settings.keep_best else None
 
     def log(step: int, line: dict[str, float]) -> None:
@@ -172,6 +182,7 @@ def _checkpoint(job: Job, trainer: Trainer, metrics: Metrics) -> Checkpoint:
         metrics=metrics,
         model=job.spec,
         base=job.base_weights,
+        teacher=job.teacher_weights,
         choices=trainer.choices,
     )
 

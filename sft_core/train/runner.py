@@ -1,6 +1,5 @@
 """Runs a rank's share of a step in microbatches that fit, and makes them smaller when memory runs out."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -9,15 +8,12 @@ import torch
 
 from sft_core.errors import SftError
 from sft_core.loader.batches import Items
-from sft_core.store.row_hashes import hash_tokens
 from sft_core.train.batching import Layout, PackedBatch, microbatches
 from sft_core.train.job import Job
 from sft_core.train.memory import MemoryPlan, unless_out_of_memory
 from sft_core.train.model import parallel
 from sft_core.train.model.build import BuiltModel
 from sft_core.train.objectives import Objective
-from sft_core.train.objectives.preference import REFERENCE
-from sft_core.train.objectives.sft import SFT_BY_ROW
 from sft_core.train.validation import without_gradients
 
 T = TypeVar("T")
@@ -37,21 +33,12 @@ class MicrobatchRunner:
 
     def __init__(self, job: Job, model: BuiltModel) -> None:
         self._job, self._ranks, self._module, self._wrapped = job, job.ranks, model.module, model.wrapped
-        self.reference: dict[int, float] | None = None
-        """For preferences: each row's log-probability at the start of the run, by its hash."""
         self.memory, self.choices = job.choose(model.module.paths)
         self._follow(self.choices.plan)
 
     def split(self, items: Items) -> Batch:
         plan = self.choices.plan
-        passes = map(self._with_reference, microbatches(items, self.layout(plan)))
-        return Batch(items, plan, [each.to(self._ranks.device) for each in passes])
-
-    def _with_reference(self, batch: PackedBatch) -> PackedBatch:
-        if self.reference is None:
-            return batch
-        log_probs = torch.tensor([self.reference[key] for key in hash_tokens(batch.rows)])
-        return dataclasses.replace(batch, columns=batch.columns | {REFERENCE: log_probs})
+        return Batch(items, plan, [each.to(self._ranks.device) for each in microbatches(items, self.layout(plan))])
 
     def in_memory(self, batch: Batch, run: Callable[[list[PackedBatch]], T]) -> T:
         """Run a batch's passes. One process that runs out of memory starts over, with smaller ones."""
@@ -86,18 +73,6 @@ class MicrobatchRunner:
     def layout(self, plan: MemoryPlan) -> Layout:
         pad_id = self._job.data.manifest.tokenizer.pad_id
         return self._module.layout(plan.microbatch_tokens, self._job.settings.batch_size, pad_id, plan.tree_tokens)
-
-    def log_probs(self, batch: Batch) -> dict[int, float]:
-        """Of this rank's rows, by their hashes."""
-
-        def score(passes: list[PackedBatch]) -> dict[int, float]:
-            found: dict[int, float] = {}
-            for each, losses in zip(passes, without_gradients(self._module, SFT_BY_ROW, passes), strict=True):
-                if each.example_count:
-                    found |= zip(hash_tokens(each.rows), losses.tallies[:, 0].tolist(), strict=True)
-            return found
-
-        return self.in_memory(batch, score)
 
     def sums(self, batch: Batch, objective: Objective) -> torch.Tensor:
         """This rank's loss, without what a model adds to it, and then the tallies. No gradient is taken."""

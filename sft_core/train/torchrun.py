@@ -1,4 +1,4 @@
-"""Runs training as `nproc` processes under torchrun: the parent's side, and each rank's.
+"""Runs training or scoring as `nproc` processes under torchrun: the parent's side, and each rank's.
 
 The ranks tell their parent what happens through a file of JSON lines, which works however torchrun starts them.
 torchrun is a process of its own, because `elastic_launch` would replace the signal handlers of the caller, which may
@@ -16,22 +16,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 import psutil
+from pydantic import BaseModel
 
 from sft_core import progress
+from sft_core.config.scoring import Scoring
 from sft_core.config.training import Training
-from sft_core.data.results import TrainResult
 from sft_core.train.root_cause import RankError, describe_exception, root_cause
 from sft_core.train.stopping import on_sigterm
 
+S = TypeVar("S", Training, Scoring)
 _SECONDS_TO_SAVE = 600
 
 
-def under_torchrun(url: str, version: str | None, settings: Training) -> TrainResult:
-    """Start the ranks and wait for them. If they fail, raise the root cause."""
+def needs_torchrun(settings: Training | Scoring) -> bool:
+    return (settings.nproc > 1 or settings.sharding == "fsdp") and "LOCAL_RANK" not in os.environ
+
+
+def under_torchrun(module: str, url: str, version: str | None, settings: Training | Scoring) -> dict[str, Any]:
+    """Start the ranks, which each run `module`, and give their result. If they fail, raise the root cause."""
     was_stopped = threading.Event()
 
     def stop() -> None:
@@ -40,19 +46,21 @@ def under_torchrun(url: str, version: str | None, settings: Training) -> TrainRe
 
     with (
         tempfile.TemporaryDirectory() as name,
-        _start(folder := Path(name), url, version, settings) as torchrun,
+        _start(folder := Path(name), module, url, version, settings) as torchrun,
         on_sigterm(stop),
     ):
         outcomes = list(_follow(folder / "events.jsonl", torchrun))
         raised = [RankError(*value) for kind, value in outcomes if kind == "error"]
         if outcomes and not raised:
-            return TrainResult(**outcomes[0][1])
+            return dict(outcomes[0][1])
         outputs = {int(path.parent.name): path.read_text(errors="replace") for path in folder.rglob("stderr.log")}
         log = (folder / "torchrun.log").read_text(errors="replace")
         raise root_cause(raised, outputs, log, torchrun.returncode, was_stopped.is_set())
 
 
-def _start(folder: Path, url: str, version: str | None, settings: Training) -> "subprocess.Popen[bytes]":
+def _start(
+    folder: Path, module: str, url: str, version: str | None, settings: Training | Scoring
+) -> "subprocess.Popen[bytes]":
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -66,7 +74,7 @@ def _start(folder: Path, url: str, version: str | None, settings: Training) -> "
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={settings.nproc}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     command += [f"--log-dir={folder}", "--redirects=3"]  # Each rank gets its own stdout.log and stderr.log.
-    command += ["-m", "sft_core.train.launch", str(events)]
+    command += ["-m", module, str(events)]
     command += [orjson.dumps([url, version, settings.model_dump()]).decode()]
     with (folder / "torchrun.log").open("wb") as log:
         # The ranks end when this pipe closes, so none outlives a parent that was killed.
@@ -96,8 +104,8 @@ def _follow(events: Path, torchrun: "subprocess.Popen[bytes]") -> Iterator[tuple
             time.sleep(0.1)
 
 
-def run_rank(train: Callable[[str, str | None, Training], TrainResult], events: str, arguments: str) -> int:
-    """Run `train` in a process that torchrun started, and give the process's exit status."""
+def run_rank(work: Callable[[str, str | None, S], BaseModel], kind: type[S], events: str, arguments: str) -> int:
+    """Do the work in a process that torchrun started, and give the process's exit status."""
 
     def send(kind: str, value: object) -> None:
         with open(events, "ab", buffering=0) as file:
@@ -114,7 +122,7 @@ def run_rank(train: Callable[[str, str | None, Training], TrainResult], events: 
         progress.listen(lambda event: send("event", tuple(event)))
     url, version, settings = orjson.loads(arguments)
     try:
-        send("result", train(url, version, Training(**settings)).model_dump())
+        send("result", work(url, version, kind(**settings)).model_dump())
     except KeyboardInterrupt:
         raise  # Python then ends by the signal, like any rank that is killed.
     except BaseException as error:  # torch's CheckpointException is no Exception.

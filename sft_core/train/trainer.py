@@ -107,7 +107,7 @@ class Trainer:
 
     def learning_rate(self, steps_done: int) -> float:
         settings = self._settings
-        full, lora = (2e-5, 2e-4) if self._job.objective == "sft" else (1e-6, 1e-5)
+        full, lora = (1e-6, 1e-5) if self._job.has_reference else (2e-5, 2e-4)
         peak = settings.learning_rate or (lora if settings.lora_rank else full)
         return peak * rate_factor(steps_done, self._job.data.steps, settings.schedule, settings.warmup_fraction)
 

@@ -1,21 +1,18 @@
 """The validation loss, by the same paths as training."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
-from sft_core.data.examples import Examples
-from sft_core.data.rows import Int64
 from sft_core.loader.batches import Items
 from sft_core.loader.dataset import Dataset, example_loader
 from sft_core.loader.loader import Loader
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
-from sft_core.train.batching import Layout, PackedBatch, lay_out, split
+from sft_core.train.batching import PackedBatch
 from sft_core.train.distributed import Ranks
 from sft_core.train.model.loss_module import Losses, LossModule
 from sft_core.train.objectives import Objective
-from sft_core.train.objectives.sft import SFT_BY_ROW
 
 _ROWS_AT_ONCE = 64
 
@@ -43,12 +40,3 @@ def without_gradients(module: LossModule, objective: Objective, batches: list[Pa
             return [module(batch, objective) for batch in batches]
     finally:
         module.train(was_training)
-
-
-def row_scores(module: LossModule, examples: Examples, layout: Layout) -> Iterator[tuple[Int64, torch.Tensor]]:
-    """For each pass, the places of its examples, and [examples, their rows, 2] as `SFT_BY_ROW` tallies them."""
-    for start in range(0, len(examples), _ROWS_AT_ONCE):
-        some = examples.take(range(start, min(start + _ROWS_AT_ONCE, len(examples))))
-        for places in split(Items(some, [1] * len(some)), layout):
-            batch = lay_out(some.take(places), layout).to(module.device)
-            yield start + places, without_gradients(module, SFT_BY_ROW, [batch])[0].tallies.view(len(places), -1, 2)

@@ -426,6 +426,20 @@ def test_three_nights_promote_a_good_model_refuse_a_spoiled_one_and_outlast_a_ki
     assert [path.name for path in out.iterdir() if path.name in (good, spoiled, better)] == [better]
 
 
+def test_scoring_is_a_flow_that_can_be_deployed(api, build, model):
+    url = build(chats(5)).url
+    result = json.loads(
+        sft("score", url, "--model", model, "--top-k", 2, "--precision", "fp32", "--json", env=api.env).stdout
+    )
+    assert (result["scored"], result["reused"], result["top_k"]) == (5, 0, 2)
+    assert api.artifacts(api.runs("sft-score")[-1]).keys() == {"progress", "scoring-summary"}
+    api.post("/work_pools/", name="gpu", type="process")
+    command = [BIN / "prefect", "--no-prompt", "deploy", "--all", "--prefect-file", "deployments/score.yaml"]
+    subprocess.run(command, env=os.environ | api.env, cwd=ROOT, check=True, capture_output=True)
+    (found,) = api.find("deployments", deployments={"name": {"any_": ["teacher"]}})
+    assert (found["work_pool_name"], found["parameters"]["top_k"]) == ("gpu", 16)
+
+
 def test_the_example_deployments_register_and_the_example_recipes_are_valid(api):
     for pool in ("cpu", "gpu"):
         api.post("/work_pools/", name=pool, type="process")

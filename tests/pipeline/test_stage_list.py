@@ -157,6 +157,7 @@ CHANGES = {
         "reject_on": ["loop"],
         "near_dedup": 0.5,
         "decontaminate": ["a.csv"],
+        "exclude": ["suspects.jsonl"],
         "tokens": 900,
         "mix_by": "trained-tokens",
         "dedup": False,
@@ -197,6 +198,7 @@ def test_a_changed_setting_gives_a_warm_build_the_result_of_a_clean_one(build, t
     (tmp_path / "t.jinja").write_text(TEMPLATE)
     (tmp_path / "a.csv").write_text("question,answer\nq,another\n")
     (tmp_path / "tools.py").write_text("def fix(record): return record | {'system': 'Be kind.'}")
+    write_jsonl("suspects.jsonl", [{"content": "0" * 32}])
     (tmp_path / "set").mkdir()
     for name in ("a.jsonl", "other.jsonl"):
         shutil.copy(name, "set")

@@ -43,14 +43,14 @@ def on_meta(ready, monkeypatch):
 
     def make(**values):
         run = ready(**{"precision": "bf16", "batch_size": 999} | values)
-        objective, reference = run.trainer._objective, run.trainer.runner.reference
+        objective = run.trainer._objective
         assert run.model.module.paths.varlen_attention
         monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)  # It keeps ties.
         run.model.module.to(META).device = META
         choices = run.trainer.choices
         monkeypatch.setattr(type(run.job), "choose", lambda *_: (run.job.memory, choices))
         meta = trainer.Trainer(dataclasses.replace(run.job, ranks=Ranks(device=META)), run.model, objective)
-        meta.runner.reference, meta.first_items = reference, run.batch.items
+        meta.first_items = run.batch.items
         return meta
 
     return make
@@ -85,6 +85,11 @@ def test_so_does_a_step_of_preferences_whose_rows_share_a_prefix(on_meta, build,
         assert meta.step(batch).results.is_meta
     assert seen.operators["_varlen_attn_backward"] == 2 * len(batch.microbatches)
     assert all(len(each.tree.key_places) > each.input_ids.numel() for each in batch.microbatches)
+
+
+def test_so_does_a_step_under_a_teacher(on_meta, family):
+    meta = on_meta(teacher=family("qwen3"), master_weights="bf16")
+    assert meta.step(meta.lay_out(meta.first_items)).results.is_meta
 
 
 def test_a_step_with_fp32_masters_reads_nothing_back(ready):

@@ -9,12 +9,10 @@ import pytest
 import torch
 import trl
 
-from sft_core import SftError, evaluate
+from sft_core import SftError, evaluate, score_dataset
 from sft_core.loader.batches import Items
-from sft_core.train import reference
 from sft_core.train.launch import train
 from sft_core.train.metrics import Moment
-from sft_core.train.runner import MicrobatchRunner
 from tests.support import BYTES, curve, load_tokenizer, stored_rows
 from tests.train.families import load_as_saved, loss_of, save_family, weights
 from tests.train.on_ranks import run_on_ranks
@@ -183,67 +181,44 @@ def test_the_default_rates_are_those_for_preferences(ready, data):
         assert ready(data[kind].url, learning_rate=None, lora_rank=rank).trainer.learning_rate(0) == rate
 
 
-@pytest.fixture
-def scored(monkeypatch):
-    """The number of rows in each batch that the reference has scored."""
-    counts, log_probs = [], MicrobatchRunner.log_probs
-
-    def counted(runner, batch):
-        counts.append(len(batch.items.examples))
-        return log_probs(runner, batch)
-
-    monkeypatch.setattr(MicrobatchRunner, "log_probs", counted)
-    return counts
+def copy_of(built, tmp_path):
+    return str(shutil.copytree(built.url, tmp_path / "data", ignore=shutil.ignore_patterns("scores")))
 
 
 @pytest.mark.parametrize("kind", ["pairs", "labelled"])
 def test_a_killed_run_resumes_exactly_with_its_reference_or_without(tune, data, scored, tmp_path, kind):
-    values = {"url": data[kind].url, "max_steps": 9, "checkpoint_every": 4, "keep_checkpoints": 3, "seed": 1}
+    values = {"url": copy_of(data[kind], tmp_path), "max_steps": 9, "checkpoint_every": 4, "keep_checkpoints": 3}
     values["learning_rate"] = 1e-3
-    out, scores = Path(tune(**values).out), tmp_path / "out" / "reference_scores.parquet"
-    whole, losses, first_time, kept = weights(out), curve(out), sum(scored), scores.read_bytes()
+    out = Path(tune(**values).out)
+    whole, losses, first_time = weights(out), curve(out), sum(scored)
     for has_reference in (True, False):
         for step in (8, 9):
             shutil.rmtree(out / "checkpoints" / f"step-{step:08d}")
         scored.clear()
         if not has_reference:
-            scores.unlink()
+            shutil.rmtree(tmp_path / "data" / "scores")
         assert tune(**values).resumed_from == 4
         assert sum(scored) == (0 if has_reference else first_time)
         if not ON_GPU:
-            assert (curve(out), scores.read_bytes()) == (losses, kept)
+            assert curve(out) == losses
             torch.testing.assert_close(weights(out), whole, atol=0, rtol=0)
 
 
-def test_scoring_goes_on_after_a_kill_and_a_short_run_scores_only_its_rows(tune, data, scored, monkeypatch):
-    monkeypatch.setattr(reference, "_SECONDS_BETWEEN_SAVES", 0)
-    values, validation = {"url": data["pairs"].url, "learning_rate": 1e-4}, len(stored_rows(data["pairs"].url, "val"))
-    with monkeypatch.context() as patch:
-        counted = MicrobatchRunner.log_probs
-        patch.setattr(MicrobatchRunner, "log_probs", lambda *given: 1 / 0 if scored else counted(*given))
-        with pytest.raises(ZeroDivisionError):
-            tune(max_steps=2, **values)
+def test_a_short_run_scores_only_its_rows(tune, data, scored, tmp_path):
+    values, validation = {"url": copy_of(data["pairs"], tmp_path), "learning_rate": 1e-4}, len(data["pairs"].val)
     tune(max_steps=2, **values)
-    assert scored == [4, 4, validation]
+    assert scored == [2 * 8, 2 * validation]
     assert tune(max_steps=3, **values).resumed_from == 2
-    assert scored == [4, 4, validation, 4]
+    assert scored == [2 * 8, 2 * validation, 2 * 4]
 
 
-def test_the_scores_of_another_model_or_precision_are_not_used(ready, data, family, scored):
-    for change in ({}, {"precision": "bf16"}, {"precision": "bf16", "model": family("qwen3")}):
+def test_the_reference_is_what_sft_score_stored_for_that_model_and_precision(ready, data, family, scored, tmp_path):
+    url = copy_of(data["pairs"], tmp_path)
+    assert score_dataset(url, family("llama"), precision="fp32").scored == len(data["pairs"].rows)
+    for change in ({}, {"lora_rank": 2}, {"precision": "bf16"}, {"model": family("qwen3")}):
         scored.clear()
-        ready(data["pairs"].url, max_steps=1, **change)
-        assert scored
-
-
-def test_damaged_scores_stop_the_run_with_the_remedy(ready, data, tmp_path):
-    ready(data["pairs"].url)
-    path = tmp_path / "out" / "reference_scores.parquet"
-    damaged = bytearray(path.read_bytes())
-    damaged[100] ^= 1
-    path.write_bytes(damaged)
-    with pytest.raises(SftError, match=r"reference_scores\.parquet is not as training wrote it.*Move it away"):
-        ready(data["pairs"].url)
+        ready(url, max_steps=1, **change)
+        assert bool(scored) == bool(change.keys() & {"precision", "model"})
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from sft_core.train.model.build import build_model
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.precision import compute_dtype
 from sft_core.train.model.spec import ModelSpec
-from sft_core.train.objectives.sft import SFT, SFT_BY_ROW
+from sft_core.train.objectives.sft import SFT
+from sft_core.train.scorer import Scorer, sum_by_row
 from tests.support import BYTES, chat, curve, messages_of
 from tests.train.families import load_as_saved
 
@@ -91,8 +92,7 @@ def test_a_tree_has_the_loss_and_gradients_of_its_rows_apart(models, name, examp
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
     ours, theirs = gradients(module), gradients(plain)
     assert (ours - theirs).norm() < tolerance * theirs.norm()
-    with torch.no_grad():
-        by_row = module(lay_out(examples, module.layout()).to(module.device), SFT_BY_ROW).tallies[:, 0]
+    by_row = sum_by_row(examples, Scorer(module, "tiny", Ranks(), 0).score(examples).log_probs)
     assert by_row.tolist() == pytest.approx(log_probs, rel=tolerance)
 
 

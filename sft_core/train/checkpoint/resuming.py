@@ -17,7 +17,7 @@ _FIXED = (
     *("model", "revision", "config_overrides", "load_in_4bit"),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     *("learning_rate", "schedule", "warmup_fraction", "weight_decay", "max_grad_norm"),
-    *("beta", "sft_weight", "length_normalized"),
+    *("beta", "sft_weight", "length_normalized", "teacher", "teacher_top_k", "teacher_weight"),
 )
 """Settings that a resumed run must keep. The loader checks those of the order."""
 _OF_THE_CHOICES = (

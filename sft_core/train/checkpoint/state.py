@@ -43,6 +43,7 @@ class Checkpoint(BaseModel):
     """Every line of the metrics file so far."""
     model: ModelSpec
     base: BaseWeights = BaseWeights()
+    teacher: BaseWeights | None = None
     choices: Choices | None = None
     plain_state: dict[str, JsonValue] = {}
     """The part of the optimizer's state that is no tensor, under names like those of `tensors`."""

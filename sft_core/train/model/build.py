@@ -94,7 +94,7 @@ def build_model(
     wanted = wanted or usual_paths(base, dtype, ranks.device)
     notes = [] if wanted == FastPaths() else choose_fast_paths(module, wanted, ranks)
     module.train()
-    wrapped = wrap_ddp(module) if ranks.count > 1 and not sharded else module
+    wrapped = wrap_ddp(module) if ranks.count > 1 and not (sharded or frozen) else module
     return BuiltModel(trainable, module, wrapped, notes)
 
 

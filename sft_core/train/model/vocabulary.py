@@ -24,6 +24,8 @@ class Vocabulary:
     """A dataset's tokens, beside a model's."""
 
     size: int
+    own_size: int
+    """That of the model's own tokenizer, or 0."""
     template_ids: list[int]
     special_ids: list[int]
     """Those that the model may never have seen: the template's, the control tokens, and any that it lacks."""
@@ -59,6 +61,7 @@ def compare_tokens(base: PretrainedModel, skeleton: Any, manifest: Manifest, tok
     learnt = _learnt_ids(own, files.stop_ids() or [], tokenizer, manifest.tokenizer)
     return Vocabulary(
         size=len(tokenizer),
+        own_size=0 if own is None else len(own),
         template_ids=template,
         special_ids=sorted({*template, *named, *added, *beyond}),
         added_ids=added,

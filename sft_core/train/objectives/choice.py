@@ -9,11 +9,12 @@ from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
 from sft_core.train.objectives import Objective
+from sft_core.train.objectives.distill import Distill
 from sft_core.train.objectives.partners import Partners
 from sft_core.train.objectives.preference import Dpo, Kto
 from sft_core.train.objectives.sft import SFT
 
-ObjectiveName = Literal["sft", "dpo", "kto"]
+ObjectiveName = Literal["sft", "dpo", "kto", "distill"]
 _OF_KIND: dict[Kind, ObjectiveName] = {"sft": "sft", "pairs": "dpo", "labelled": "kto"}
 _OF_PREFERENCES = ("beta", "sft_weight", "length_normalized")
 
@@ -21,14 +22,19 @@ _OF_PREFERENCES = ("beta", "sft_weight", "length_normalized")
 def objective_name(settings: Training, kind: Kind) -> ObjectiveName:
     """Stops if the settings ask for what the dataset cannot give."""
     asked = settings.objective
-    if asked == "auto":
+    if settings.teacher and kind != "sft":
+        raise SftError(
+            f"A teacher needs a dataset of kind sft, and this one is of kind {kind}. "
+            "Run `sft prepare` without --kind, or leave the teacher out."
+        )
+    if asked in ("auto", "distill"):
         changed = [name for name in _OF_PREFERENCES if getattr(settings, name) != Training.model_fields[name].default]
         if changed and kind == "sft":
             raise SftError(
                 f"{changed[0]} is a setting of DPO and KTO, and this dataset has no preferences. Run `sft prepare` "
                 f"with --kind pairs or --kind labelled, or leave {changed[0]} out."
             )
-        return _OF_KIND[kind]
+        return "distill" if settings.teacher else _OF_KIND[kind]
     if asked != _OF_KIND[kind] and (asked, kind) != ("sft", "pairs"):
         needed = next(needed for needed, name in _OF_KIND.items() if name == asked)
         raise SftError(
@@ -43,7 +49,9 @@ def make_objective(settings: Training, store: Store, manifest: Manifest, ranks: 
     name = objective_name(settings, manifest.kind)
     options: dict[str, Any] = {option: getattr(settings, option) for option in _OF_PREFERENCES}
     if name == "kto":
-        partners = ranks.gather(Partners.read(store, manifest, longest) if ranks.is_first else None)[0]
+        partners = ranks.from_first(Partners.read(store, manifest, longest) if ranks.is_first else None)
         assert partners
         return Kto(partners=partners, **options)
+    if name == "distill":
+        return Distill(settings.teacher_weight)
     return Dpo(**options) if name == "dpo" else SFT

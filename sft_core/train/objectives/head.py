@@ -6,12 +6,16 @@ chunk's gradient is therefore taken at once, and its logits are neither kept nor
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+from sft_core.train.objectives.top_k import Lesson, top_of
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**29}
 """Each chunk adds to the gradient of the whole layer, which on a GPU takes as long as hundreds of its tokens."""
@@ -26,11 +30,18 @@ class Head(Protocol):
     def log_probs(self) -> torch.Tensor:
         """[targets], for an objective that depends on a whole answer. Its backward pass may compute logits again."""
 
+    def distilled_loss(self, weights: torch.Tensor, lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weighted sum of the targets' losses. Then those of their log-probabilities and KLs, with no gradient."""
+
+    def top(self, k: int) -> torch.Tensor:
+        """As `top_of` gives it, with no gradient."""
+
 
 class WholeLogitsHead:
     """The plain path, from the logits that the model itself gives for the targets."""
 
     def __init__(self, logits: torch.Tensor, targets: torch.Tensor) -> None:
+        self._logits, self._targets = logits, targets
         self._log_probs = -functional.cross_entropy(logits.float(), targets, reduction="none")
 
     def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
@@ -38,6 +49,13 @@ class WholeLogitsHead:
 
     def log_probs(self) -> torch.Tensor:
         return self._log_probs
+
+    def distilled_loss(self, weights: torch.Tensor, lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor]:
+        found = self._log_probs, lesson.divergence(self._logits.float())
+        return lesson.mixed(*found) @ weights, (torch.stack(found) @ weights).detach()
+
+    def top(self, k: int) -> torch.Tensor:
+        return top_of(self._logits.detach().float(), self._targets, k)
 
 
 class SharedHead(NamedTuple):
@@ -48,10 +66,22 @@ class SharedHead(NamedTuple):
     predictions: int
 
     def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
-        return self.head.weighted_loss(weights.new_zeros(self.predictions).index_add_(0, self.prediction_of, weights))
+        return self.head.weighted_loss(self._summed(weights))
 
     def log_probs(self) -> torch.Tensor:
         return self.head.log_probs().index_select(0, self.prediction_of)
+
+    def distilled_loss(self, weights: torch.Tensor, lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor]:
+        """The teacher, too, says the same after the same prefix."""
+        targets = torch.arange(len(weights), device=weights.device)
+        lasts = targets.new_zeros(self.predictions).scatter_reduce_(0, self.prediction_of, targets, "amax")
+        return self.head.distilled_loss(self._summed(weights), lesson.rows(lasts))
+
+    def top(self, k: int) -> torch.Tensor:
+        return self.head.top(k).index_select(0, self.prediction_of)
+
+    def _summed(self, weights: torch.Tensor) -> torch.Tensor:
+        return weights.new_zeros(self.predictions).index_add_(0, self.prediction_of, weights)
 
 
 class LogitTransform(NamedTuple):
@@ -92,10 +122,21 @@ def _log_probs_and_gradient(
     return chosen[:, 0], gradient.scatter_(1, targets, at_target.to(logits.dtype))
 
 
-def _compiled_log_probs_and_gradient(*arguments: Any) -> Any:
-    for tensor in arguments[:3]:
+def _distilled_and_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, transform: LogitTransform, lesson: Lesson
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same under a teacher, with each target's KL beside its log-probability."""
+    scores = transform(logits.float())
+    found, gradient = lesson.losses_and_gradient(scores, targets, weights)
+    if transform != LogitTransform():
+        gradient.mul_(transform.slope(scores))
+    return found, gradient.to(logits.dtype)
+
+
+def _run_compiled(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return _compiled(_log_probs_and_gradient)(*arguments)
+    return _compiled(kernel)(*arguments)
 
 
 _compiled: Callable[[Any], Any] = functools.cache(torch.compile)
@@ -141,8 +182,21 @@ class ChunkedHead:
     def weighted_loss(self, weights: torch.Tensor) -> torch.Tensor:
         if not torch.is_grad_enabled():
             return -(self.log_probs() * weights).sum()
-        loss: torch.Tensor = _WeightedLoss.apply(self, weights, self.hidden, *self.layer[:3])  # type: ignore[no-untyped-call]
-        return loss
+        return self._loss_with_gradient(weights, None)[0]
+
+    def distilled_loss(self, weights: torch.Tensor, lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor]:
+        if torch.is_grad_enabled():
+            return self._loss_with_gradient(weights, lesson)
+        found = torch.cat(
+            [
+                lesson.rows(rows).losses_and_gradient(logits, self.targets[rows], weights[rows])[0]
+                for rows, logits in self._logits()
+            ]
+        )
+        return lesson.mixed(*found.T) @ weights, weights @ found
+
+    def top(self, k: int) -> torch.Tensor:
+        return torch.cat([top_of(logits, self.targets[rows], k) for rows, logits in self._logits()])
 
     def log_probs(self) -> torch.Tensor:
         found: torch.Tensor = _LogProbs.apply(self, self.hidden, *self.layer[:3])  # type: ignore[no-untyped-call]
@@ -150,25 +204,22 @@ class ChunkedHead:
 
     def evaluate(self) -> torch.Tensor:
         """The log-probabilities, with no gradient."""
-        layer, found = self.layer.detached(self.dtype), []
-        for hidden, targets in self._chunks(self.hidden.to(self.dtype), self.targets):
-            scores = self.transform(layer.logits(hidden).float())
-            found.append(-functional.cross_entropy(scores, targets, reduction="none"))
-        return torch.cat(found)
+        chunks = ((logits, self.targets[rows]) for rows, logits in self._logits())
+        return -torch.cat([functional.cross_entropy(*chunk, reduction="none") for chunk in chunks])
 
-    def differentiate(self, weights: torch.Tensor) -> tuple[torch.Tensor, Gradients]:
+    def differentiate(self, weights: torch.Tensor, lesson: Lesson | None = None) -> tuple[torch.Tensor, Gradients]:
         """The log-probabilities, and the gradients of their weighted loss for `hidden` and the layer's parameters."""
-        layer = self.layer.detached(self.dtype)
-        kernel = _compiled_log_probs_and_gradient if self.compiled else _log_probs_and_gradient
+        layer, all_hidden = self.layer.detached(self.dtype), self.hidden.detach().to(self.dtype)
+        kernel: Callable[..., Any] = _distilled_and_gradient if lesson else _log_probs_and_gradient
+        kernel = functools.partial(_run_compiled, kernel) if self.compiled else kernel
         of_weight, of_bias, of_rows = (
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and tensor.requires_grad else None
             for tensor in self.layer[:3]
         )
         log_probs, of_hidden = [], []
-        for hidden, targets, weights_of_chunk in self._chunks(
-            self.hidden.detach().to(self.dtype), self.targets, weights
-        ):
-            found, of_logits = kernel(layer.logits(hidden), targets, weights_of_chunk, self.transform)
+        for rows in self._chunks():
+            hidden, taught = all_hidden[rows], [lesson.rows(rows)] if lesson else []
+            found, of_logits = kernel(layer.logits(hidden), self.targets[rows], weights[rows], self.transform, *taught)
             log_probs.append(found)
             of_hidden.append(layer.hidden_gradient(of_logits))
             if of_weight is not None:
@@ -180,9 +231,21 @@ class ChunkedHead:
             del of_logits
         return torch.cat(log_probs), [torch.cat(of_hidden), of_weight, of_bias, of_rows]
 
-    def _chunks(self, *tensors: torch.Tensor) -> "zip[tuple[torch.Tensor, ...]]":
-        count = -(-len(self.targets) // chunk_targets(len(self.layer.weight), self.hidden.device, self.compiled))
-        return zip(*(tensor.tensor_split(max(count, 1)) for tensor in tensors), strict=True)
+    def _loss_with_gradient(self, weights: torch.Tensor, lesson: Lesson | None) -> tuple[torch.Tensor, torch.Tensor]:
+        loss, sums = _WeightedLoss.apply(self, weights, lesson, self.hidden, *self.layer[:3])  # type: ignore[no-untyped-call]
+        return loss, sums
+
+    def _logits(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Each chunk's, with no gradient."""
+        layer, hidden = self.layer.detached(self.dtype), self.hidden.detach().to(self.dtype)
+        return ((rows, self.transform(layer.logits(hidden[rows]).float())) for rows in self._chunks())
+
+    def _chunks(self) -> list[slice]:
+        """Of even sizes."""
+        total = len(self.targets)
+        count = max(-(-total // chunk_targets(len(self.layer.weight), self.hidden.device, self.compiled)), 1)
+        size, larger = divmod(total, count)
+        return [slice(*ends) for ends in pairwise(n * size + min(n, larger) for n in range(count + 1))]
 
 
 def chunk_targets(vocab_size: int, device: torch.device, compiled: bool) -> int:
@@ -201,14 +264,17 @@ def _add_product_in_fp32(total: torch.Tensor, left: torch.Tensor, right: torch.T
 
 class _WeightedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, head: ChunkedHead, weights: torch.Tensor, *_: torch.Tensor | None) -> torch.Tensor:
-        log_probs, context.gradients = head.differentiate(weights)
-        return -(log_probs * weights).sum()
+    def forward(
+        context: Any, head: ChunkedHead, weights: torch.Tensor, lesson: Lesson | None, *_: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        found, context.gradients = head.differentiate(weights, lesson)
+        context.mark_non_differentiable(sums := weights @ found)
+        return (lesson.mixed(*sums) if lesson else -(found * weights).sum()), sums
 
     @staticmethod
-    def backward(context: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, factor: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return None, None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
+        return None, None, None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
 
 
 class _LogProbs(torch.autograd.Function):

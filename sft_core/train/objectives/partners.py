@@ -37,7 +37,7 @@ class Partners:
             footer = read_footer(store, shard)
             for examples in (read_examples(store, shard, footer, index) for index in range(len(shard.blocks))):
                 totals += np.bincount(~examples["desirable"], example_weights(examples), 2)
-                hashes, highest = hash_tokens(examples), max(pool) if len(pool) == _POOL else np.inf
+                hashes, highest = hash_tokens(examples).tolist(), max(pool) if len(pool) == _POOL else np.inf
                 pool |= {key: examples.take([row]).row(0) for row, key in enumerate(hashes) if key < highest}
                 pool = dict(sorted(pool.items(), key=lambda entry: entry[0])[:_POOL])
         good, bad = totals.mean() / totals if totals.all() else (1, 1)
@@ -45,7 +45,7 @@ class Partners:
 
     def mismatched(self, examples: Examples) -> Examples:
         """Each prompt with its partner's answer, at its own weight."""
-        draws = keyed_hash(np.array(hash_tokens(examples), np.uint64), "partner") % len(self.pool)
+        draws = keyed_hash(hash_tokens(examples), "partner") % len(self.pool)
         ids, labels = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
         for index, draw in enumerate(draws.tolist()):
             prompt = prompt_of(examples.row(index))

@@ -14,16 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sft_core.data.examples import Examples
+from sft_core.data.examples import REFERENCE, Examples
 from sft_core.data.model_rows import example_weights, weight_by_example
 from sft_core.loader.batches import Items
 from sft_core.train.batching import PackedBatch
 from sft_core.train.objectives import GlobalBatch, Objective, Sums
 from sft_core.train.objectives.head import Head
 from sft_core.train.objectives.partners import Partners
-
-REFERENCE = "reference"
-"""The batch's column of the reference's log-probability of each row."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,8 @@ class _Rewards(Objective):
     def _rewards_and_weights(self, log_probs: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
         """[rows] each."""
         lengths = batch.sum_by_row(torch.ones_like(batch.weights))
-        rewards = batch.sum_by_row(log_probs) - batch.columns[REFERENCE]
+        # In fp32, the sum over a long answer would round by more than the first steps change it.
+        rewards = (batch.sum_by_row(log_probs.double()) - batch.columns[REFERENCE][:, 0]).float()
         return rewards / lengths if self.length_normalized else rewards, batch.sum_by_row(batch.weights) / lengths
 
 
@@ -72,6 +70,10 @@ class Preference(_Rewards):
         good, bad, scaled = weights * is_good, weights * (1 - is_good), self.beta * rewards.detach()
         tallies = [(margins > 0).float() @ example_weight, scaled @ good, good.sum(), scaled @ bad, bad.sum()]
         return Sums(loss, example_weight.sum(), torch.stack(tallies))
+
+    def as_pairs(self, examples: Examples) -> Examples:
+        """Each example with the other row that the reference must score for it."""
+        return examples
 
     def figures(self, tallies: Sequence[float], count: float) -> dict[str, float]:
         right, good_rewards, good, bad_rewards, bad = tallies
@@ -110,7 +112,11 @@ class Kto(Preference):
     """What a good answer's reward must pass: the mean reward of answers to other prompts, in the global batch."""
 
     def mismatched(self, items: Items) -> Items:
-        return Items(self.partners.mismatched(items.examples), items.sizes)
+        rows = self.partners.mismatched(items.examples)
+        return Items(rows.with_columns(**{REFERENCE: items.examples[REFERENCE][:, 1:]}), items.sizes)
+
+    def as_pairs(self, examples: Examples) -> Examples:
+        return examples.with_rejected(self.partners.mismatched(examples))
 
     def over(self, batch: GlobalBatch) -> Self:
         rewards, weight = batch.tally_mismatched(_Rewards(self.length_normalized))

@@ -1,0 +1,68 @@
+"""Trains an adapter for each fold, and judges the fold's rows with it.
+
+A fold that is done stays in this machine's cache for a week. So a search that was killed goes on, and one with
+another `top` trains nothing.
+"""
+
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from sft_core import progress
+from sft_core.data.examples import Examples
+from sft_core.data.hashing import checksum, key_of
+from sft_core.data.rows import Float32, Int32
+from sft_core.loader.cache import default_folder, using_folder
+from sft_core.scoring.adapters import Adapters, Weights
+from sft_core.scoring.evidence import Evidence, weigh
+from sft_core.scoring.folds import Folds
+from sft_core.scoring.turns import empty_prompt
+from sft_core.store.storage import Store
+from sft_core.train.scorer import Scorer, chunks
+
+_FOLDER, _KEPT_SECONDS = "suspects", 7 * 24 * 3600
+_EVIDENCE = "evidence"
+
+
+class JudgedFold(NamedTuple):
+    adapter: Weights
+    evidence: Float32
+    """[rows, the fields of `Evidence`], in the order of the dataset."""
+
+
+def judge_folds(adapters: Adapters, folds: Folds, max_rows: int) -> Iterator[JudgedFold]:
+    with using_folder(default_folder()):
+        default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    cache = Store(default_folder())
+    cache.remove(name for name, entry in cache.list(_FOLDER).items() if time.time() - entry.modified > _KEPT_SECONDS)
+    sample, fold_of = folds.sample(max_rows)
+    prompt = empty_prompt(sample)
+    for fold in range(folds.count):
+        name = f"{_FOLDER}/{key_of(version('sft-core'), adapters.key, fold)}"
+        stored = cache.read_if_present(name) or b""
+        if checksum(data := stored[:-16]).encode() != stored[-16:]:
+            progress.report(progress.Event("adapter", message=f"Training adapter {fold + 1} of {folds.count}."))
+            adapters.train(sample.take(np.flatnonzero(fold_of != fold)), prompt)
+            evidence = torch.from_numpy(_judge(adapters, folds, fold, prompt))
+            data = safetensors.torch.save(adapters.weights() | {_EVIDENCE: evidence})
+            cache.write(name, data + checksum(data).encode())
+        tensors = safetensors.torch.load(data)
+        yield JudgedFold(evidence=tensors.pop(_EVIDENCE).numpy(), adapter=tensors)
+
+
+def _judge(adapters: Adapters, folds: Folds, fold: int, prompt: Int32) -> Float32:
+    def rows_of_fold() -> Iterator[Examples]:
+        return (part.rows.take(np.flatnonzero(part.fold == fold)) for part in folds.parts())
+
+    job, found = adapters.job, [np.zeros((0, len(Evidence._fields)), np.float32)]
+    scorer = Scorer(adapters.module, job.base.name, job.ranks, folds.manifest.tokenizer.pad_id)
+    progress.report(progress.Event("score", total=sum(map(len, rows_of_fold()))))
+    for chunk in (chunk for rows in rows_of_fold() for chunk in chunks(rows, job.ranks)):
+        found.append(weigh(chunk, scorer, prompt))
+        progress.report(progress.Event("score", len(chunk)))
+    return np.concatenate(found)

@@ -1,0 +1,159 @@
+"""From the evidence on every row to the worst records, each with its reason and the adapter's own answer."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import transformers
+
+from sft_core import progress
+from sft_core.config.scoring import SuspectSearch
+from sft_core.data.results import Suspect
+from sft_core.data.schema import examples_of
+from sft_core.data.secrets import masked
+from sft_core.errors import SftError
+from sft_core.evaluation.answers import Answer
+from sft_core.evaluation.local_model import LocalModel
+from sft_core.evaluation.questions import Question
+from sft_core.scoring.adapters import Adapters
+from sft_core.scoring.evidence import Evidence
+from sft_core.scoring.folds import Folds, Part
+from sft_core.scoring.judged_folds import JudgedFold, judge_folds
+from sft_core.scoring.turns import OPENING, Turns
+from sft_core.store.identities import PlacedRow, hash_ids, identities_of
+from sft_core.store.manifest import Manifest
+from sft_core.store.row_hashes import hash_rows
+from sft_core.store.storage import Store
+from sft_core.train.trained_rows import read_trained_rows
+
+_PROMPT_CHARACTERS, _MOST_NEW_TOKENS = 400, 96
+_FEWEST, _MOST, _ROWS_FOR_EACH = 10, 1000, 20
+
+
+class _Candidate(NamedTuple):
+    evidence: Evidence
+    question: Question
+    """The turn that the evidence is of."""
+    place: PlacedRow
+    split: str
+    fold: int
+
+
+def search(store: Store, manifest: Manifest, settings: SuspectSearch) -> list[Suspect]:
+    transformers.logging.disable_progress_bar()
+    folds = Folds(store, manifest, settings.folds, settings.seed)
+    if next(folds.parts(), None) is None:
+        raise SftError(f"{store.root} has no answer that is meant to be right, so none can be a suspect.")
+    with tempfile.TemporaryDirectory() as scratch:
+        adapters = Adapters(store.root, manifest.version, settings, Path(scratch))
+    _check_untrained(adapters, folds)
+    judged = list(judge_folds(adapters, folds, settings.max_rows))
+    rows = sum(len(fold.evidence) for fold in judged)
+    worst = _worst(folds, judged, settings.top or min(max(rows // _ROWS_FOR_EACH, _FEWEST), _MOST))
+    answers, conflicts = _answers(worst, adapters, judged), dict(_conflicts(worst, folds))
+    identities = identities_of(store, manifest, [each.place for each in worst])
+    tokenizer, stop_ids = adapters.job.tokenizer, manifest.tokenizer.stop_ids
+    return [
+        _describe(each, answers[number], conflicts.get(number), identities[number], tokenizer, stop_ids)
+        for number, each in enumerate(worst)
+    ]
+
+
+def _check_untrained(adapters: Adapters, folds: Folds) -> None:
+    """A model has learnt the wrong answers that it was trained on, and would find them the least suspect."""
+    base = adapters.job.base
+    trained = read_trained_rows(
+        base, folds.store, lambda note: progress.report(progress.Event("adapter", message=note))
+    )
+    for part in folds.parts() if len(trained) else ():
+        if np.isin(hash_rows(examples_of(part.table)), trained).any():
+            raise SftError(
+                f"{base.name} was trained on rows of this dataset, and so cannot judge them. "
+                "Name the model that it was tuned from."
+            )
+
+
+def _worst(folds: Folds, judged: list[JudgedFold], top: int) -> list[_Candidate]:
+    """Of a record's rows and copies, only the worst counts. One line can hold several records, of other groups."""
+    unread, found = [fold.evidence for fold in judged], dict[tuple[str, str], _Candidate]()
+    for part in folds.parts():
+        evidence = np.zeros((len(part.fold), len(Evidence._fields)), np.float32)
+        for fold, count in enumerate(np.bincount(part.fold).tolist()):
+            evidence[part.fold == fold], unread[fold] = unread[fold][:count], unread[fold][count:]
+        for row in np.argsort(-evidence[:, 0], kind="stable").tolist():
+            least = min(found, key=lambda key: found[key].evidence.score) if len(found) == top else None
+            if least and evidence[row, 0] <= found[least].evidence.score:
+                break
+            new = _candidate(part, row, Evidence.of(evidence[row]))
+            record = new.place.origin, new.question.row["group"]
+            if least and record not in found:
+                del found[least]
+            if record not in found or found[record].evidence.score < new.evidence.score:
+                found[record] = new
+    return sorted(found.values(), key=lambda each: -each.evidence.score)
+
+
+def _candidate(part: Part, row: int, evidence: Evidence) -> _Candidate:
+    table = part.table.slice(row, 1)
+    examples, (texts,) = examples_of(table), table.select(["source", "origin", "group"]).to_pylist()
+    place = PlacedRow(texts["origin"], int(hash_ids(examples)[0]))
+    _, start, length = np.column_stack(Turns.of(examples))[evidence.turn].tolist()
+    ids = examples["input_ids"].tolist()
+    if start == 1:  # Plain text has no prompt, so what precedes the surprise stands for one.
+        start, length = start + evidence.token, OPENING
+        evidence = evidence._replace(token=0)
+    return _Candidate(
+        evidence, Question(ids[:start], ids[start : start + length], texts), place, part.split, part.fold[row]
+    )
+
+
+def _answers(worst: list[_Candidate], adapters: Adapters, judged: list[JudgedFold]) -> dict[int, Answer]:
+    """Each by the adapter that has not seen it."""
+    job, answers = adapters.job, dict[int, Answer]()
+    model = LocalModel(adapters.module, job.base.name, job.data.manifest, job.tokenizer)
+    progress.report(progress.Event("generate", total=len(worst)))
+    for fold in sorted({each.fold for each in worst}):
+        adapters.use(judged[fold].adapter)
+        asked = {number: each.question for number, each in enumerate(worst) if each.fold == fold}
+        rooms = [min(len(question.answer) + OPENING, _MOST_NEW_TOKENS) for question in asked.values()]
+        answers.update(zip(asked, model.answer(list(asked.values()), rooms), strict=True))
+    return answers
+
+
+def _conflicts(worst: list[_Candidate], folds: Folds) -> Iterator[tuple[int, str]]:
+    """For those with a short answer: the origin of a row that answers the same prompt otherwise."""
+    asked: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for number, each in enumerate(worst):
+        if len(each.question.answer) <= OPENING:
+            asked[tuple(each.question.prompt)].append(number)
+    groups = [each.question.row["group"] for each in worst]
+    for part in folds.parts():
+        table = part.table.filter(np.isin(part.table["group"].to_pylist(), groups))
+        examples = examples_of(table)
+        for row, start, length in np.column_stack(Turns.of(examples)).tolist():
+            ids = examples.row(row)["input_ids"].tolist()
+            for number in asked.get(tuple(ids[:start]), ()):
+                if ids[start : start + length] != worst[number].question.answer:
+                    yield number, table["origin"][row].as_py()
+
+
+def _describe(
+    candidate: _Candidate, answer: Answer, conflict: str | None, identity: str, tokenizer: Any, stop_ids: list[int]
+) -> Suspect:
+    question, evidence = candidate.question, candidate.evidence
+    reference = question.answer[:-1] if question.answer[-1] in stop_ids else question.answer
+    reason = evidence.reason(question.answer, tokenizer)
+    return Suspect(
+        origin=candidate.place.origin,
+        score=round(evidence.score, 3),
+        reason=masked(f"{reason} The same prompt has another answer at {conflict}." if conflict else reason),
+        prompt=masked(tokenizer.decode(question.prompt, skip_special_tokens=True)).strip()[-_PROMPT_CHARACTERS:],
+        reference=masked(tokenizer.decode(reference)).strip(),
+        answer=masked(answer.text) + ("" if answer.stopped else "…"),
+        source=question.row["source"],
+        split=candidate.split,
+        content=identity,
+    )

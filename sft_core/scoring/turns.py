@@ -1,0 +1,57 @@
+"""The trained turns of rows, and each turn's answer without its prompt."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from sft_core.data.examples import Examples
+from sft_core.data.rows import IGNORED, Int32, Int64, offsets_of
+
+OPENING = 32
+"""So many tokens of an answer show what it is about."""
+_LONGEST_FRAME = 256
+
+
+class Turns(NamedTuple):
+    """Each is a run of targets. All are [turns], in the order of the targets."""
+
+    row: Int64
+    start: Int64
+    """In its row. Plain text starts at 1, and so has no prompt."""
+    length: Int64
+
+    @classmethod
+    def of(cls, rows: Examples) -> "Turns":
+        starts, ends = np.flatnonzero(np.diff(rows.is_target, prepend=False, append=False)).reshape(-1, 2).T
+        offsets = offsets_of(rows.lengths)
+        row = np.searchsorted(offsets, starts, "right") - 1
+        return cls(row, starts - offsets[row], ends - starts)
+
+    @property
+    def first_targets(self) -> Int64:
+        return offsets_of(self.length)[:-1]
+
+    @property
+    def has_prompt(self) -> np.typing.NDArray[np.bool_]:
+        return self.start > 1
+
+
+def empty_prompt(rows: Examples) -> Int32:
+    """What all prompts start with, and then what they all end with: the template around nothing."""
+    turns = Turns.of(rows)
+    places = zip(turns.row[turns.has_prompt], turns.start[turns.has_prompt], strict=True)
+    prompts = [rows.row(row)["input_ids"][:start] for row, start in places] or [rows["input_ids"][:1]]
+    start = os.path.commonprefix([prompt[:_LONGEST_FRAME].tolist() for prompt in prompts])
+    end = os.path.commonprefix([prompt[len(start) :][::-1][:_LONGEST_FRAME].tolist() for prompt in prompts])
+    return np.array([*start, *end[::-1]] or prompts[0][-1:], np.int32)
+
+
+def without_prompts(rows: Examples, prompt: Int32) -> Examples:
+    """A row for each turn that has a prompt: the opening of its answer, after this prompt."""
+    turns, ids, labels = Turns.of(rows), [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
+    for row, start, length in np.column_stack(turns)[turns.has_prompt]:
+        opening = rows.row(row)["input_ids"][start : start + min(length, OPENING)]
+        ids.append(np.append(prompt, opening))
+        labels.append(np.append(np.full_like(prompt, IGNORED), opening))
+    return Examples.of([len(row) for row in ids[1:]], input_ids=np.concatenate(ids), labels=np.concatenate(labels))
