@@ -51,9 +51,10 @@ class Folds:
         for part in self.parts():
             table = part.table.select([*REQUIRED, "group"])
             draws = np.append(draws, keyed_hash(hash_tokens(part.rows), "sample", self.seed))
-            draws, places = (found[:most] for found in np.unique(draws, return_index=True))
+            places = np.unique(draws, return_index=True)[1][:most]
+            draws = draws[places]
             kept = (pa.concat_tables([kept, table]) if len(kept) else table).take(places)
-        return (examples_of(kept), self._fold_of(kept))
+        return examples_of(kept), self._fold_of(kept)
 
     def _fold_of(self, table: pa.Table) -> Int64:
         """By the group alone, which holds twins together across sources too."""

@@ -37,7 +37,7 @@ def score_version(url: str, version: str | None, settings: Scoring, ranks: Ranks
         scored = score_missing(wanted, scores, lambda: model.scorer(settings.sharding == "fsdp"), ranks).scored
     return ScoreResult(
         scored=scored,
-        reused=wanted.count() - scored,
+        reused=wanted.total - scored,
         dataset_version=manifest.version,
         fingerprint=scores.model,
         top_k=scores.top_k,

@@ -79,7 +79,7 @@ class Job:
 
     @functools.cached_property
     def teacher_weights(self) -> BaseWeights | None:
-        return self.teacher and identify(self.teacher.model.base, self.ranks)
+        return identify(self.teacher.model.base, self.ranks) if self.teacher else None
 
     @property
     def has_reference(self) -> bool:

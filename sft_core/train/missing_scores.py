@@ -39,7 +39,8 @@ class Wanted(NamedTuple):
     view: Callable[[Examples], Examples] | None = None
     """What is scored of them, if not they themselves."""
 
-    def count(self) -> int:
+    @property
+    def total(self) -> int:
         return sum(self._count_in(block) for shard in self.shards for block in shard.blocks)
 
     def blocks(self) -> Iterator[tuple[Block, Examples]]:
@@ -75,7 +76,7 @@ def score_missing(wanted: Wanted, scores: Scores, load: Callable[[], Scorer], ra
             compute(order)
         assert isinstance(order, Filled)
         return order
-    progress.report(progress.Event("score", total=wanted.count()))
+    progress.report(progress.Event("score", total=wanted.total))
     with indexing(scores) as index:
         keeper = _Keeper(scores, index, lambda rows: compute(ranks.from_first(rows)), ranks)
         scored = sum(keeper.complete(block, examples) for block, examples in wanted.blocks())

@@ -86,7 +86,7 @@ class _TopTokens:
         ids, log_probs = np.zeros((len(is_scored), k), np.int32), np.full((len(is_scored), k + 1), np.nan, np.float16)
         if len(table):
             ids[is_scored], log_probs[is_scored] = _within(top_of(table), self.shared_ids)
-        return examples.with_columns(**{TEACHER_IDS: ids, TEACHER_LOG_PROBS: log_probs})
+        return examples.with_columns(**{TEACHER_IDS: ids}).with_columns(**{TEACHER_LOG_PROBS: log_probs})
 
 
 def _within(top: Top, shared_ids: int) -> Top:

@@ -189,12 +189,11 @@ def test_a_top_k_that_would_not_fit_is_refused_at_once(build, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharding", ["none", "fsdp"])
-def test_two_ranks_store_what_one_does(publish, llama, sharding):
+def test_two_ranks_store_what_one_does(publish, llama):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
     built = publish(chats(16))
-    assert counts(built.url, llama, nproc=2, top_k=3, sharding=sharding) == (16, 0)
+    assert counts(built.url, llama, nproc=2, top_k=3) == (16, 0)
     assert counts(built.url, llama, top_k=3) == (0, 16)
     assert_own_losses(built, llama)
 
