@@ -272,8 +272,9 @@ def test_an_evaluation_counts_how_often_the_chosen_answer_wins(tune, data, famil
     assert compared.comparison.keys() == {"loss", "chosen_wins", "margin"}
 
 
-def test_an_evaluation_of_labelled_rows_takes_no_bad_answer_for_a_reference(data, family):
-    url, model = data["labelled"].url, family("llama")
+def test_an_evaluation_of_labelled_rows_takes_no_bad_answer_for_a_reference(build, family):
+    url = build(list(map(pair, range(4))), BYTES, kind="labelled", template="plain", val_fraction=1).url
+    model = family("llama")
     result, rows = evaluate(url, model, max_new_tokens=2, precision="fp32"), stored_rows(url, "val")
     (scores,), good = result.sources.values(), [row for row in rows if row["desirable"]]
     assert scores.loss == pytest.approx(loss_of(load_as_saved(model), good), rel=1e-4)
