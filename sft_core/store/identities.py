@@ -48,8 +48,7 @@ def _cached_rows(store: Store, file: Input, lines: list[int]) -> Iterator[tuple[
     """After a partition that is missing, the origins are wrong, and so match no row."""
     lines_before = 0
     for entry in filter(None, (read_json(store, entry_path(key), CacheEntry) for key in file.partitions)):
-        own = [line - lines_before for line in lines if 0 < line - lines_before <= entry.ledger.lines]
-        is_wanted = np.isin(read_table(store, entry.keys)["line"], own) if own else np.zeros(0, bool)
+        is_wanted = np.isin(read_table(store, entry.keys)["line"], np.subtract(lines, lines_before))
         for batch in entry.batches:
             places, is_wanted = np.flatnonzero(is_wanted[: batch.rows]), is_wanted[batch.rows :]
             if len(places):

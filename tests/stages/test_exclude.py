@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,6 +43,14 @@ def test_records_are_excluded_with_their_copies_wherever_they_have_moved(build, 
     assert moved.losses == [(20, "excluded"), (21, "excluded"), (28, "excluded"), (31, "excluded")]
     assert {row["group"] for row in moved.val} <= {row["group"] for row in first.val}
     assert not moved.summary.warnings
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_record_of_a_table_stays_excluded_under_another_template(build, tmp_path, suffix):
+    table = pl.DataFrame({"prompt": ["One?", "Two?", "Three?"], "completion": ["A.", "B.", "C."]})
+    getattr(table, f"write_{suffix}")(path := tmp_path / f"table.{suffix}")
+    exclude = [write_jsonl(tmp_path / "suspects.jsonl", listing(build(sources=[path], **PLAIN), 2))]
+    assert build(None, BYTES, sources=[path], exclude=exclude, template="vicuna").losses == [(2, "excluded")]
 
 
 def test_one_of_the_records_on_a_line_is_told_from_the_others(build, tmp_path):
