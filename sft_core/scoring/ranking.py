@@ -77,8 +77,12 @@ def _check_untrained(adapters: Adapters, folds: Folds) -> None:
 
 
 def _worst(folds: Folds, judged: list[JudgedFold], top: int) -> list[_Candidate]:
-    """Of a record's rows and copies, only the worst counts. One line can hold several records, of other groups."""
-    unread, found = [fold.evidence for fold in judged], dict[tuple[str, str], _Candidate]()
+    """Of a record's rows and copies, only the worst counts.
+
+    One line can hold several records: of other groups, or the pairs of a ranked list, which are a row each.
+    """
+    unread, found = [fold.evidence for fold in judged], dict[tuple[str, str | int], _Candidate]()
+    are_pairs = folds.manifest.kind == "pairs"
     for part in folds.parts():
         evidence = np.zeros((len(part.fold), len(Evidence._fields)), np.float32)
         for fold, count in enumerate(np.bincount(part.fold).tolist()):
@@ -88,7 +92,7 @@ def _worst(folds: Folds, judged: list[JudgedFold], top: int) -> list[_Candidate]
             if least and evidence[row, 0] <= found[least].evidence.score:
                 break
             new = _candidate(part, row, Evidence.of(evidence[row]))
-            record = new.place.origin, new.question.row["group"]
+            record = new.place.origin, new.place.ids_hash if are_pairs else new.question.row["group"]
             if least and record not in found:
                 del found[least]
             if record not in found or found[record].evidence.score < new.evidence.score:

@@ -101,6 +101,13 @@ def test_each_record_is_listed_once_by_an_answer_that_is_meant_to_be_right(build
     assert all(each.reason and "Bad" not in each.reference and len(each.content) == 32 for each in found)
 
 
+def test_every_pair_that_has_a_suspect_answer_is_listed(build, llama):
+    ranked = [{"prompt": f"{n}?", "responses": ["Best.", "Worse.", "Worst."], "scores": [3, 2, 1]} for n in range(2)]
+    found = find_suspects(build(ranked, read=False, kind="pairs", **PLAIN).url, llama, epochs=1)
+    assert sorted(line_of(each.origin) for each in found) == [1, 1, 2, 2]
+    assert len({each.content for each in found}) == 4
+
+
 def test_a_model_that_was_trained_on_the_rows_is_refused_and_so_is_another_programs_page(build, llama, tmp_path):
     url = build(chats(4), **PLAIN).url
     with pytest.raises(SftError, match="was trained on rows of this dataset"):
