@@ -15,7 +15,7 @@ from sft_core.store.storage import Store
 
 
 def list_losses(store: Store, result: ScoreResult) -> Iterator[dict[str, Any]]:
-    scores = Scores([store], result.fingerprint, top_k=0)
+    scores = Scores([store], result.fingerprint, result.top_k)  # Files of a lower k have not been checked.
     for shard in read_manifest(store, result.dataset_version).shards:
         for block, table in read_blocks(store, shard):
             examples = examples_of(table)

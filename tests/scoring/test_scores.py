@@ -144,6 +144,13 @@ def test_a_changed_byte_is_noticed_and_repaired_and_the_version_stays(publish, l
     assert not publish(chats(60)).summary.published
 
 
+def test_a_list_needs_no_damaged_file_of_a_lower_top_k(publish, llama):
+    url = publish(chats(5)).url
+    counts(url, llama)
+    files_in(url)[0].write_bytes(b"damaged")
+    assert len(listed(url, llama, "--top-k", 2)) == 5
+
+
 def test_gc_keeps_the_scores_of_rows_that_a_kept_version_has_and_no_others(publish, llama):
     url = publish(chats(60)).url
     counts(url, llama)
