@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ from sft_core.train.job import plan_job
 from sft_core.train.launch import train
 from sft_core.train.run import set_up
 from tests.support import BYTES, chats, messages_of
-from tests.train.families import save_family
+from tests.train.families import BUILDS_KERNELS, save_family
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +68,6 @@ def with_token_rows(monkeypatch):
 @pytest.fixture
 def compiler():
     """A CPU takes half a minute to build a model's kernels. So they are only traced, but with SFT_TEST_INDUCTOR."""
-    builds_kernels = torch.cuda.is_available() or os.environ.get("SFT_TEST_INDUCTOR")
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=None if builds_kernels else "aot_eager"):
+    with torch.compiler.set_stance(force_backend=None if BUILDS_KERNELS else "aot_eager"):
         yield

@@ -1,6 +1,7 @@
 """Tiny models with random weights, of real architectures. Their tokenizer has one token a byte."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from sft_core.train.trainer import Trainer
 from tests.support import BYTES
 
+BUILDS_KERNELS = bool(torch.cuda.is_available() or os.environ.get("SFT_TEST_INDUCTOR"))
 SIZES = {
     "vocab_size": 257,
     "hidden_size": 32,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import peft
@@ -14,15 +15,16 @@ from sft_core import SftError, open_dataset
 from sft_core.train.model.loss_module import FastPaths
 from sft_core.train.objectives import head
 from tests.support import BYTES, chat, curve, messages_of
-from tests.train.families import FAMILIES, layout_of, load_as_saved, save_family
+from tests.train.families import BUILDS_KERNELS, FAMILIES, layout_of, load_as_saved, save_family
 
 pytestmark = pytest.mark.gpu
 RECURRENT = ("falcon_h1", "qwen3_5", "bamba")
+COMPILED = FAMILIES if BUILDS_KERNELS else ("llama", "gemma2", "gemma3", "qwen3_moe")
+"""Tracing alone takes a CPU up to a minute for each."""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "compiled"), [*product(FAMILIES, [False]), *product(COMPILED, [True])])
 def test_the_loss_and_gradients_are_the_models_own(name, compiled, family, small, ready, monkeypatch, compiler):
     monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 37 * 257))
     run = ready(model=family(name), batch_size=8, compile=compiled, gradient_checkpointing=False)
