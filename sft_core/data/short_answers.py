@@ -11,13 +11,13 @@ _CLOSING = " \t\r\n.!。！"
 
 
 def short_answer_keys(record: Record) -> tuple[int, int]:
-    """Hashes of all that precedes a chat's last answer, and of that answer. Case, spaces and a full stop aside."""
+    """Hashes of all that precedes a chat's last answer, and of that answer. Neither counts case or spaces."""
     *history, last = record.messages
     answer = last.content
     if len(answer) > _MOST_BYTES or record.kind != "chat" or record.is_preference or last.calls_tools:
         return NOT_SHORT
     if len(answer.split()) > _MOST_WORDS or len(answer.encode(errors="replace")) > _MOST_BYTES:
         return NOT_SHORT
-    turns = [(message.role, folded(message.content.rstrip(_CLOSING)), message.extra) for message in history]
+    turns = [(message.role, folded(message.content), message.extra) for message in history]
     question = ascii((turns, record.tools, record.template_kwargs))
     return xxh3_64_intdigest(question.encode()), xxh3_64_intdigest(folded(answer.rstrip(_CLOSING)))

@@ -12,6 +12,7 @@ from sft_core.config.training import Training
 from sft_core.data.examples import REQUIRED, Examples
 from sft_core.data.hashing import key_of, permutation
 from sft_core.data.rows import Int32
+from sft_core.errors import SftError
 from sft_core.loader.batches import Items
 from sft_core.scoring.turns import without_prompts
 from sft_core.train.distributed import Ranks
@@ -19,10 +20,12 @@ from sft_core.train.frozen import fingerprint_of
 from sft_core.train.job import plan_job
 from sft_core.train.objectives.sft import SFT
 from sft_core.train.run import build_trained_model
+from sft_core.train.scorer import Scorer
 from sft_core.train.trainer import Trainer
 
 Weights = dict[str, torch.Tensor]
 _RANK, _BATCH = 16, 8
+_MOST_INCREASE = 0.25
 _WITHOUT_PROMPT = 10
 """One row in so many is also learnt without its prompt, so that an adapter knows how common each answer is."""
 
@@ -62,7 +65,19 @@ class Adapters:
         self.use(self._untrained)
         data = dataclasses.replace(self.job.data, steps=len(steps))
         trainer = Trainer(dataclasses.replace(self.job, data=data), self._model, SFT)
+        before = self._loss(first_rows := rows.take(order[:_BATCH]))
         progress.report(progress.Event("adapter", total=len(steps)))
         for places in steps:
             trainer.step(trainer.lay_out(Items(rows.take(places), [1] * len(places))))
             progress.report(progress.Event("adapter", 1))
+        if (after := self._loss(first_rows)) > before + _MOST_INCREASE:
+            raise SftError(
+                f"An adapter's loss on rows that it was trained on rose from {before:.2f} to {after:.2f}, so it cannot "
+                "judge others. Lower --learning-rate."
+            )
+
+    def scorer(self) -> Scorer:
+        return Scorer(self.module, self.job.base.name, self.job.ranks, self.job.data.manifest.tokenizer.pad_id)
+
+    def _loss(self, rows: Examples) -> float:
+        return -float(self.scorer().score(rows).log_probs.mean()) if len(rows) else 0.0

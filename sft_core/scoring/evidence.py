@@ -7,8 +7,8 @@ Misfit: how much likelier the answer's opening is with no prompt than with its o
 answer that belongs to another record. A long or a hard answer is unlikely either way, and its prompt still helps.
 
 Surprise: how far a single token's loss is above what the model expected there, which is its entropy. That finds a wrong
-word or number. Where the model was unsure, any token is cheap. The more freedom the whole answer leaves, the more chances
-it has to surprise, and it is charged for those.
+word or number. Where the model was unsure, any token is cheap. The more freedom the whole answer leaves, the more
+chances it has to surprise, and it is charged for those.
 """
 
 from typing import Any, NamedTuple

@@ -23,7 +23,7 @@ from sft_core.scoring.evidence import Evidence, weigh
 from sft_core.scoring.folds import Folds
 from sft_core.scoring.turns import empty_prompt
 from sft_core.store.storage import Store
-from sft_core.train.scorer import Scorer, chunks
+from sft_core.train.scorer import chunks
 
 _FOLDER, _KEPT_SECONDS = "suspects", 7 * 24 * 3600
 _EVIDENCE = "evidence"
@@ -59,10 +59,9 @@ def _judge(adapters: Adapters, folds: Folds, fold: int, prompt: Int32) -> Float3
     def rows_of_fold() -> Iterator[Examples]:
         return (part.rows.take(np.flatnonzero(part.fold == fold)) for part in folds.parts())
 
-    job, found = adapters.job, [np.zeros((0, len(Evidence._fields)), np.float32)]
-    scorer = Scorer(adapters.module, job.base.name, job.ranks, folds.manifest.tokenizer.pad_id)
+    scorer, found = adapters.scorer(), [np.zeros((0, len(Evidence._fields)), np.float32)]
     progress.report(progress.Event("score", total=sum(map(len, rows_of_fold()))))
-    for chunk in (chunk for rows in rows_of_fold() for chunk in chunks(rows, job.ranks)):
+    for chunk in (chunk for rows in rows_of_fold() for chunk in chunks(rows, adapters.job.ranks)):
         found.append(weigh(chunk, scorer, prompt))
         progress.report(progress.Event("score", len(chunk)))
     return np.concatenate(found)

@@ -162,6 +162,9 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
     if settings.teacher:
         commit = checkpoint.teacher.commit if checkpoint and checkpoint.teacher else None
         teacher = Teacher.plan(settings, commit, data, tokenizer, vocabulary, memory.dtype, ranks)
+        notes.append(
+            f"{settings.teacher} first scores the rows that lack its top {teacher.top_k}, and is then unloaded."
+        )
     expected = memory.paths
     if recurrent_mixers(skeleton.model.get_decoder()):
         expected = dataclasses.replace(expected, supports_packing=False, varlen_attention=False, share_prefixes=False)

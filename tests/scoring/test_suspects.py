@@ -117,6 +117,12 @@ def test_a_model_that_was_trained_on_the_rows_is_refused_and_so_is_another_progr
         find_suspects(url, llama, report=tmp_path / "page.html")
 
 
+def test_adapters_that_diverge_stop_the_search(build, llama, tmp_path):
+    tuned = train_model(build(chats(80), **PLAIN).url, model=llama, out=tmp_path, learning_rate=0.01).out
+    with pytest.raises(SftError, match="Lower --learning-rate"):
+        find_suspects(build(chats(30, start=100), **PLAIN).url, tuned, learning_rate=1e9)
+
+
 @given(
     st.lists(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 40)), min_size=1, max_size=3), min_size=1, max_size=4)
 )

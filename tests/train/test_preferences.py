@@ -226,6 +226,7 @@ def test_the_reference_is_what_sft_score_stored_for_that_model_and_precision(rea
     [
         (None, {"objective": "dpo"}, "needs a dataset of kind pairs, and this one is of kind sft"),
         (None, {"beta": 0.5}, "beta is a setting of DPO and KTO.*--kind pairs"),
+        ("pairs", {"objective": "sft", "beta": 0.5}, "beta is a setting of DPO and KTO, and the objective is sft"),
         ("pairs", {"objective": "kto"}, "--kind labelled"),
         ("labelled", {"objective": "sft"}, "--kind sft"),
     ],

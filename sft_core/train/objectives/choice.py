@@ -27,8 +27,10 @@ def objective_name(settings: Training, kind: Kind) -> ObjectiveName:
             f"A teacher needs a dataset of kind sft, and this one is of kind {kind}. "
             "Run `sft prepare` without --kind, or leave the teacher out."
         )
+    changed = [name for name in _OF_PREFERENCES if getattr(settings, name) != Training.model_fields[name].default]
+    if changed and asked == "sft":
+        raise SftError(f"{changed[0]} is a setting of DPO and KTO, and the objective is sft. Leave out one of them.")
     if asked in ("auto", "distill"):
-        changed = [name for name in _OF_PREFERENCES if getattr(settings, name) != Training.model_fields[name].default]
         if changed and kind == "sft":
             raise SftError(
                 f"{changed[0]} is a setting of DPO and KTO, and this dataset has no preferences. Run `sft prepare` "
