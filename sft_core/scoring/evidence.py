@@ -44,8 +44,6 @@ class Evidence(NamedTuple):
         return cls(score, misfit, *map(int, places))
 
     def reason(self, answer: list[int], tokenizer: Any) -> str:
-        if self.score <= 0:
-            return "Little speaks against it."
         if self.score == self.misfit:
             return "The answer does not fit its prompt: it is likelier with no prompt at all."
         before = tokenizer.decode(answer[max(self.token - _CONTEXT, 0) : self.token])

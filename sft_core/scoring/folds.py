@@ -43,20 +43,20 @@ class Folds:
             for _, table in read_blocks(self.store, shard):
                 table = table.filter(table["desirable"]) if "desirable" in example_columns(table.schema) else table
                 if len(table):
-                    yield Part(table, shard.split, self._fold_of(table))
+                    yield Part(table, shard.split, fold_of(table, self.count, self.seed))
 
-    def sample(self, most: int) -> tuple[Examples, Int64]:
-        """The distinct rows of the lowest draws, and the fold of each."""
+    def sample(self, most: int) -> pa.Table:
+        """The distinct rows of the lowest draws."""
         kept, draws = pa.table({}), np.zeros(0, np.uint64)
         for part in self.parts():
-            table = part.table.select([*REQUIRED, "group"])
+            table = part.table.select([*REQUIRED, "source", "group"])
             draws = np.append(draws, keyed_hash(hash_tokens(part.rows), "sample", self.seed))
             places = np.unique(draws, return_index=True)[1][:most]
-            draws = draws[places]
-            kept = (pa.concat_tables([kept, table]) if len(kept) else table).take(places)
-        return examples_of(kept), self._fold_of(kept)
+            draws, kept = draws[places], (pa.concat_tables([kept, table]) if len(kept) else table).take(places)
+        return kept
 
-    def _fold_of(self, table: pa.Table) -> Int64:
-        """By the group alone, which holds twins together across sources too."""
-        groups = np.frombuffer(bytes.fromhex("".join(table["group"].to_pylist())), ">u8")
-        return (keyed_hash(groups, "fold", self.seed) % np.uint64(self.count)).astype(np.int64)
+
+def fold_of(table: pa.Table, count: int, seed: int) -> Int64:
+    """By the group alone, which holds twins together across sources too."""
+    groups = np.frombuffer(bytes.fromhex("".join(table["group"].to_pylist())), ">u8")
+    return (keyed_hash(groups, "fold", seed) % np.uint64(count)).astype(np.int64)

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import safetensors.torch
 import torch
 
@@ -17,10 +18,11 @@ from sft_core import progress
 from sft_core.data.examples import Examples
 from sft_core.data.hashing import checksum, key_of
 from sft_core.data.rows import Float32, Int32
+from sft_core.data.schema import examples_of
 from sft_core.loader.cache import default_folder, using_folder
 from sft_core.scoring.adapters import Adapters, Weights
 from sft_core.scoring.evidence import Evidence, weigh
-from sft_core.scoring.folds import Folds
+from sft_core.scoring.folds import Folds, fold_of
 from sft_core.scoring.turns import empty_prompt
 from sft_core.store.storage import Store
 from sft_core.train.scorer import chunks
@@ -35,19 +37,19 @@ class JudgedFold(NamedTuple):
     """[rows, the fields of `Evidence`], in the order of the dataset."""
 
 
-def judge_folds(adapters: Adapters, folds: Folds, max_rows: int) -> Iterator[JudgedFold]:
+def judge_folds(adapters: Adapters, folds: Folds, sample: pa.Table) -> Iterator[JudgedFold]:
     with using_folder(default_folder()):
         default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     cache = Store(default_folder())
     cache.remove(name for name, entry in cache.list(_FOLDER).items() if time.time() - entry.modified > _KEPT_SECONDS)
-    sample, fold_of = folds.sample(max_rows)
-    prompt = empty_prompt(sample)
+    rows, fold_of_row = examples_of(sample), fold_of(sample, folds.count, folds.seed)
+    prompt = empty_prompt(rows)
     for fold in range(folds.count):
         name = f"{_FOLDER}/{key_of(version('sft-core'), adapters.key, fold)}"
         stored = cache.read_if_present(name) or b""
         if checksum(data := stored[:-16]).encode() != stored[-16:]:
             progress.report(progress.Event("adapter", message=f"Training adapter {fold + 1} of {folds.count}."))
-            adapters.train(sample.take(np.flatnonzero(fold_of != fold)), prompt)
+            adapters.train(rows.take(np.flatnonzero(fold_of_row != fold)), prompt)
             evidence = torch.from_numpy(_judge(adapters, folds, fold, prompt))
             data = safetensors.torch.save(adapters.weights() | {_EVIDENCE: evidence})
             cache.write(name, data + checksum(data).encode())

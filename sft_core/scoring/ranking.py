@@ -2,11 +2,12 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 import transformers
 
 from sft_core import progress
@@ -23,6 +24,7 @@ from sft_core.scoring.evidence import Evidence
 from sft_core.scoring.folds import Folds, Part
 from sft_core.scoring.judged_folds import JudgedFold, judge_folds
 from sft_core.scoring.turns import OPENING, Turns
+from sft_core.scoring.word_model import Opinion, WordModel
 from sft_core.store.identities import PlacedRow, hash_ids, identities_of
 from sft_core.store.manifest import Manifest
 from sft_core.store.row_hashes import hash_rows
@@ -34,7 +36,9 @@ _FEWEST, _MOST, _ROWS_FOR_EACH = 10, 1000, 20
 
 
 class _Candidate(NamedTuple):
+    score: float
     evidence: Evidence
+    opinion: Opinion | None
     question: Question
     """The turn that the evidence is of."""
     place: PlacedRow
@@ -50,12 +54,17 @@ def search(store: Store, manifest: Manifest, settings: SuspectSearch) -> list[Su
     with tempfile.TemporaryDirectory() as scratch:
         adapters = Adapters(store.root, manifest.version, settings, Path(scratch))
     _check_untrained(adapters, folds)
-    judged = list(judge_folds(adapters, folds, settings.max_rows))
+    sample, tokenizer = folds.sample(settings.max_rows), adapters.job.tokenizer
+    judged = list(judge_folds(adapters, folds, sample))
+    word_models = {
+        source: WordModel(sample.filter(pc.field("source") == source), tokenizer, settings.seed)
+        for source in sample["source"].unique().to_pylist()
+    }
     rows = sum(len(fold.evidence) for fold in judged)
-    worst = _worst(folds, judged, settings.top or min(max(rows // _ROWS_FOR_EACH, _FEWEST), _MOST))
+    worst = _worst(folds, judged, word_models, settings.top or min(max(rows // _ROWS_FOR_EACH, _FEWEST), _MOST))
     answers, conflicts = _answers(worst, adapters, judged), dict(_conflicts(worst, folds))
     identities = identities_of(store, manifest, [each.place for each in worst])
-    tokenizer, stop_ids = adapters.job.tokenizer, manifest.tokenizer.stop_ids
+    stop_ids = manifest.tokenizer.stop_ids
     return [
         _describe(each, answers[number], conflicts.get(number), identities[number], tokenizer, stop_ids)
         for number, each in enumerate(worst)
@@ -76,7 +85,7 @@ def _check_untrained(adapters: Adapters, folds: Folds) -> None:
             )
 
 
-def _worst(folds: Folds, judged: list[JudgedFold], top: int) -> list[_Candidate]:
+def _worst(folds: Folds, judged: list[JudgedFold], word_models: dict[str, WordModel], top: int) -> list[_Candidate]:
     """Of a record's rows and copies, only the worst counts.
 
     One line can hold several records: of other groups, or the pairs of a ranked list, which are a row each.
@@ -87,20 +96,24 @@ def _worst(folds: Folds, judged: list[JudgedFold], top: int) -> list[_Candidate]
         evidence = np.zeros((len(part.fold), len(Evidence._fields)), np.float32)
         for fold, count in enumerate(np.bincount(part.fold).tolist()):
             evidence[part.fold == fold], unread[fold] = unread[fold][:count], unread[fold][count:]
-        for row in np.argsort(-evidence[:, 0], kind="stable").tolist():
-            least = min(found, key=lambda key: found[key].evidence.score) if len(found) == top else None
-            if least and evidence[row, 0] <= found[least].evidence.score:
+        words = word_models.get(part.table["source"][0].as_py())
+        scores, opinions = evidence[:, 0].astype(float), words.opinions(part.table) if words else {}
+        for row, opinion in opinions.items():
+            scores[row] = (scores[row] + opinion.lead) / 2
+        for row in np.argsort(-scores, kind="stable").tolist():
+            least = min(found, key=lambda key: found[key].score) if len(found) == top else None
+            if least and scores[row] <= found[least].score:
                 break
-            new = _candidate(part, row, Evidence.of(evidence[row]))
+            new = _candidate(part, row, float(scores[row]), Evidence.of(evidence[row]), opinions.get(row))
             record = new.place.origin, new.place.ids_hash if are_pairs else new.question.row["group"]
             if least and record not in found:
                 del found[least]
-            if record not in found or found[record].evidence.score < new.evidence.score:
+            if record not in found or found[record].score < new.score:
                 found[record] = new
-    return sorted(found.values(), key=lambda each: -each.evidence.score)
+    return sorted(found.values(), key=lambda each: -each.score)
 
 
-def _candidate(part: Part, row: int, evidence: Evidence) -> _Candidate:
+def _candidate(part: Part, row: int, score: float, evidence: Evidence, opinion: Opinion | None) -> _Candidate:
     table = part.table.slice(row, 1)
     examples, (texts,) = examples_of(table), table.select(["source", "origin", "group"]).to_pylist()
     place = PlacedRow(texts["origin"], int(hash_ids(examples)[0]))
@@ -109,9 +122,8 @@ def _candidate(part: Part, row: int, evidence: Evidence) -> _Candidate:
     if start == 1:  # Plain text has no prompt, so what precedes the surprise stands for one.
         start, length = start + evidence.token, OPENING
         evidence = evidence._replace(token=0)
-    return _Candidate(
-        evidence, Question(ids[:start], ids[start : start + length], texts), place, part.split, part.fold[row]
-    )
+    question = Question(ids[:start], ids[start : start + length], texts)
+    return _Candidate(score, evidence, opinion, question, place, part.split, part.fold[row])
 
 
 def _answers(worst: list[_Candidate], adapters: Adapters, judged: list[JudgedFold]) -> dict[int, Answer]:
@@ -147,15 +159,21 @@ def _conflicts(worst: list[_Candidate], folds: Folds) -> Iterator[tuple[int, str
 def _describe(
     candidate: _Candidate, answer: Answer, conflict: str | None, identity: str, tokenizer: Any, stop_ids: list[int]
 ) -> Suspect:
-    question, evidence = candidate.question, candidate.evidence
-    reference = question.answer[:-1] if question.answer[-1] in stop_ids else question.answer
-    reason = evidence.reason(question.answer, tokenizer)
+    def text_of(ids: Sequence[int]) -> str:
+        return str(tokenizer.decode(ids[:-1] if ids[-1] in stop_ids else ids)).strip()
+
+    question, evidence, opinion = candidate.question, candidate.evidence, candidate.opinion
+    reasons = [evidence.reason(question.answer, tokenizer)] if evidence.score > 0 else []
+    if opinion and opinion.lead > 0:
+        reasons.append(f'Prompts with like words have the answer "{text_of(opinion.label)}".')
+    if conflict:
+        reasons.append(f"The same prompt has another answer at {conflict}.")
     return Suspect(
         origin=candidate.place.origin,
-        score=round(evidence.score, 3),
-        reason=masked(f"{reason} The same prompt has another answer at {conflict}." if conflict else reason),
+        score=round(candidate.score, 3),
+        reason=masked(" ".join(reasons) or "Little speaks against it."),
         prompt=masked(tokenizer.decode(question.prompt, skip_special_tokens=True)).strip()[-_PROMPT_CHARACTERS:],
-        reference=masked(tokenizer.decode(reference)).strip(),
+        reference=masked(text_of(question.answer)),
         answer=masked(answer.text) + ("" if answer.stopped else "…"),
         source=question.row["source"],
         split=candidate.split,

@@ -5,14 +5,16 @@ import random
 from html import escape
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sft_core import SftError, find_suspects, train_model
+from sft_core import SftError, find_suspects, open_dataset, train_model
 from sft_core.data.examples import Examples
 from sft_core.scoring.adapters import Adapters
 from sft_core.scoring.turns import Turns, empty_prompt, without_prompts
+from sft_core.scoring.word_model import WordModel
 from tests.support import BYTES, chat, chats, sft
 from tests.train.families import save_family
 
@@ -115,6 +117,20 @@ def test_a_model_that_was_trained_on_the_rows_is_refused_and_so_is_another_progr
     (tmp_path / "page.html").write_text("mine")
     with pytest.raises(SftError, match="is there already"):
         find_suspects(url, llama, report=tmp_path / "page.html")
+
+
+@pytest.mark.parametrize("words_decide", [True, False])
+def test_the_words_of_the_prompts_have_a_say_only_where_they_decide_the_label(build, words_decide):
+    draw, topics = random.Random(0), {"Cards": "card pin", "Fees": "charged fee", "Rates": "exchange euros"}
+    labels = [draw.choice(list(topics)) for _ in range(90)]
+    prompts = [f"{n} my {topics[label if words_decide else draw.choice(labels)]}" for n, label in enumerate(labels)]
+    right, labels[5] = labels[5], next(label for label in topics if label != labels[5])
+    built = build([*map(chat, prompts, labels), chat("my card pin", "A rare answer")], **PLAIN)
+    table = pq.read_table(open_dataset(built.url).files()[0])
+    opinions = WordModel(table, built.tokenizer, seed=0).opinions(table)
+    assert list(opinions) == list(range(90 * words_decide))
+    found = {row: built.tokenizer.decode(each.label[:-1]).strip() for row, each in opinions.items() if each.lead > 0}
+    assert found == ({5: right} if words_decide else {})
 
 
 def test_adapters_that_diverge_stop_the_search(build, llama, tmp_path):
