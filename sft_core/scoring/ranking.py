@@ -23,7 +23,7 @@ from sft_core.scoring.adapters import Adapters
 from sft_core.scoring.evidence import Evidence
 from sft_core.scoring.folds import Folds, Part
 from sft_core.scoring.judged_folds import JudgedFold, judge_folds
-from sft_core.scoring.turns import OPENING, Turns
+from sft_core.scoring.turns import OPENING, Turns, empty_prompt
 from sft_core.scoring.word_model import Opinion, WordModel
 from sft_core.store.identities import PlacedRow, hash_ids, identities_of
 from sft_core.store.manifest import Manifest
@@ -64,11 +64,8 @@ def search(store: Store, manifest: Manifest, settings: SuspectSearch) -> list[Su
     worst = _worst(folds, judged, word_models, settings.top or min(max(rows // _ROWS_FOR_EACH, _FEWEST), _MOST))
     answers, conflicts = _answers(worst, adapters, judged), dict(_conflicts(worst, folds))
     identities = identities_of(store, manifest, [each.place for each in worst])
-    stop_ids = manifest.tokenizer.stop_ids
-    return [
-        _describe(each, answers[number], conflicts.get(number), identities[number], tokenizer, stop_ids)
-        for number, each in enumerate(worst)
-    ]
+    describe = _Describer(tokenizer, manifest.tokenizer.stop_ids, empty_prompt(examples_of(sample)).tolist())
+    return [describe(each, answers[n], conflicts.get(n), identities[n]) for n, each in enumerate(worst)]
 
 
 def _check_untrained(adapters: Adapters, folds: Folds) -> None:
@@ -156,26 +153,35 @@ def _conflicts(worst: list[_Candidate], folds: Folds) -> Iterator[tuple[int, str
                     yield number, table["origin"][row].as_py()
 
 
-def _describe(
-    candidate: _Candidate, answer: Answer, conflict: str | None, identity: str, tokenizer: Any, stop_ids: list[int]
-) -> Suspect:
-    def text_of(ids: Sequence[int]) -> str:
-        return str(tokenizer.decode(ids[:-1] if ids[-1] in stop_ids else ids)).strip()
+class _Describer(NamedTuple):
+    tokenizer: Any
+    stop_ids: list[int]
+    empty_prompt: list[int]
 
-    question, evidence, opinion = candidate.question, candidate.evidence, candidate.opinion
-    reasons = [evidence.reason(question.answer, tokenizer)] if evidence.score > 0 else []
-    if opinion and opinion.lead > 0:
-        reasons.append(f'Prompts with like words have the answer "{text_of(opinion.label)}".')
-    if conflict:
-        reasons.append(f"The same prompt has another answer at {conflict}.")
-    return Suspect(
-        origin=candidate.place.origin,
-        score=round(candidate.score, 3),
-        reason=masked(" ".join(reasons) or "Little speaks against it."),
-        prompt=masked(tokenizer.decode(question.prompt, skip_special_tokens=True)).strip()[-_PROMPT_CHARACTERS:],
-        reference=masked(text_of(question.answer)),
-        answer=masked(answer.text) + ("" if answer.stopped else "…"),
-        source=question.row["source"],
-        split=candidate.split,
-        content=identity,
-    )
+    def __call__(self, candidate: _Candidate, answer: Answer, conflict: str | None, identity: str) -> Suspect:
+        question, evidence, opinion = candidate.question, candidate.evidence, candidate.opinion
+        reasons = [evidence.reason(question.answer, self.tokenizer)] if evidence.score > 0 else []
+        if opinion and opinion.lead > 0:
+            reasons.append(f'Prompts with like words have the answer "{self._answer(opinion.label)}".')
+        if conflict:
+            reasons.append(f"The same prompt has another answer at {conflict}.")
+        return Suspect(
+            origin=candidate.place.origin,
+            score=round(candidate.score, 3),
+            reason=masked(" ".join(reasons) or "Little speaks against it."),
+            prompt=masked(self._prompt(question.prompt))[-_PROMPT_CHARACTERS:],
+            reference=masked(self._answer(question.answer)),
+            answer=masked(answer.text) + ("" if answer.stopped else "…"),
+            source=question.row["source"],
+            split=candidate.split,
+            content=identity,
+        )
+
+    def _answer(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)).strip()
+
+    def _prompt(self, ids: list[int]) -> str:
+        """Without the lines that all prompts have, unless it has no others."""
+        own, common = (self.tokenizer.decode(each, skip_special_tokens=True) for each in (ids, self.empty_prompt))
+        shared = set(filter(None, common.split("\n")))
+        return "\n".join(line for line in own.split("\n") if line not in shared).strip() or str(own).strip()
