@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(items):
             or "s3" in getattr(getattr(item, "callspec", None), "params", {}).values()
         ):
             item.add_marker("s3")
-    slow = ("flows", "train", "test_docs.py", "pipeline")
+    slow = ("flows", "train", "scoring", "test_docs.py", "pipeline")
     items.sort(key=lambda item: item.nodeid.split("::")[0].split("/")[1] not in slow)
 
 
