@@ -136,6 +136,7 @@ READING = {
     "ignore": ["note"],
     "pretemplated": True,
     "keep_secrets": True,
+    "loss_weight": 0.5,
     "train_on": "last-turn",
     "template_kwargs": {"mood": "calm"},
 }
@@ -144,6 +145,7 @@ CHANGES = {
     | {
         "sources": ["other.jsonl"],
         "tokenizer": "gpt2",
+        "kind": "pairs",
         "template": "vicuna",
         "template_date": datetime.date(2030, 1, 1),
         "max_length": 100,
@@ -193,7 +195,8 @@ WITHOUT_EFFECT_ON_ROWS = {
 def test_a_changed_setting_gives_a_warm_build_the_result_of_a_clean_one(build, tmp_path, monkeypatch, model, field):
     """A new field fails here until it has a value in CHANGES, and RECORDS has a record that the value affects."""
     monkeypatch.chdir(tmp_path)
-    write_jsonl("a.jsonl", RECORDS)
+    pairs = [{"prompt": f"{n}?", "chosen": "Yes.", "rejected": "No."} for n in range(4)]
+    write_jsonl("a.jsonl", pairs if field == "kind" else RECORDS)
     write_jsonl("other.jsonl", RECORDS[::-1])
     (tmp_path / "t.jinja").write_text(TEMPLATE)
     (tmp_path / "a.csv").write_text("question,answer\nq,another\n")
