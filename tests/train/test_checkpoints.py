@@ -31,9 +31,11 @@ def broken_and_whole(tune, **values):
     return load_file(f"{out}/model.safetensors"), whole
 
 
-def test_bf16_masters_resume_exactly_and_are_kept_under_auto(tune):
+def test_bf16_masters_resume_exactly_and_are_kept_under_auto(tune, family):
     resumed, whole = broken_and_whole(tune, master_weights="bf16", precision="auto")
-    assert all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in resumed.values())
+    for name, base in load_file(f"{family('llama')}/model.safetensors").items():
+        trained = resumed[name] - (base - base.bfloat16().float())  # Saving gives back what loading rounded off.
+        torch.testing.assert_close(trained, trained.bfloat16().float(), rtol=1e-6, atol=1e-7)
     torch.testing.assert_close(resumed, whole, **EXACT)
     with pytest.raises(SftError, match="master_weights was 'bf16' and is now 'fp32'"):
         tune(max_steps=9, master_weights="fp32")

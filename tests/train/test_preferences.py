@@ -112,10 +112,10 @@ def test_kto_has_the_loss_and_gradients_of_trl_given_the_same_partners(ready, da
     examples, mismatched = run.batch.items.examples, run.batch.mismatched.items.examples
     prompts, answers = sides(examples)
     assert sides(mismatched)[0] == prompts
-    if sign > 0:  # With good answers alone, all of them become likelier.
-        good = examples.take(examples["desirable"].nonzero()[0])
-        for _ in range(6):
-            run.trainer.step(run.trainer.lay_out(Items(good, [1] * len(good))))
+    # With good answers alone, all answers become likelier, and with bad ones less so.
+    alike = examples.with_columns(desirable=[sign > 0] * len(examples))
+    for _ in range(8):
+        run.trainer.step(run.trainer.lay_out(Items(alike, [1] * len(alike))))
     found = zip(prompts, answers, sides(mismatched)[1], examples["desirable"].tolist(), strict=True)
     rows = [dict(zip(("prompt_ids", "completion_ids", "KL_completion_ids", "label"), r, strict=True)) for r in found]
     labels = [row["desirable"] for row in stored_rows(data["labelled"].url, "train")]
