@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
-from tests.support import chats, tokenizer_path, write_jsonl
+from tests.support import ROOT, chats, tokenizer_path, write_jsonl
 
 HEAVY = "{'prefect', 'torch', 'transformers'}"
 
@@ -43,3 +44,9 @@ def test_without_torch_the_loader_and_training_say_what_to_install(build):
         "try: sft_core.cli.main()\nexcept SystemExit: pass"
     )
     assert python(["-c", code], "train", build(chats(3)).url, "--model", "m", "--out", "o").count('".[train]"') == 2
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("sft_core/**/__init__.py")}
+    assert found | {"sft_core.flows", "sft_core.tasks"} == set(listed)
