@@ -55,7 +55,9 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                assert anchor in [title.lower().replace(",", "").replace(" ", "-") for title in titles], f"{page.name}: {anchor}"
+                assert anchor in [title.lower().replace(",", "").replace(" ", "-") for title in titles], (
+                    f"{page.name}: {anchor}"
+                )
 
 
 def test_every_setting_template_and_reason_is_documented():

@@ -55,7 +55,7 @@ def test_a_new_field_is_an_option_with_its_help_and_group():
     class Extended(Training):
         loss: Annotated[Literal["sft", "dpo"], Option("Imitation")] = "sft"
         """What is minimised."""
-        teacher: Annotated[str | None, Option("Imitation", "NAME")] = None
+        idol: Annotated[str | None, Option("Imitation", "NAME")] = None
         """The model to imitate."""
         pull: float = Field(0.1, gt=0)
         """How near to stay."""
@@ -63,7 +63,7 @@ def test_a_new_field_is_an_option_with_its_help_and_group():
     seen, extended = [], typer.Typer(rich_markup_mode=None, add_completion=False)
     extended.command("train", cls=Command)(takes_settings(Extended)(lambda given: seen.append(given)))
     text = " ".join(CliRunner().invoke(extended, ["--help"]).output.split())
-    assert "Imitation: --loss sft|dpo What is minimised. Default: sft. --teacher NAME The model to imitate." in text
+    assert "Imitation: --loss sft|dpo What is minimised. Default: sft. --idol NAME The model to imitate." in text
     assert "--pull X How near to stay. Default: 0.1. --help" in text
     CliRunner().invoke(extended, ["--loss", "dpo", "--pull", "0.5"])
     assert seen == [{"loss": "dpo", "pull": 0.5}]

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sft_core import SftError
-from sft_core.config.metric_names import BUILT_IN
+from sft_core.config.metric_names import BUILT_IN, OF_LIKELIHOODS
 from sft_core.evaluation.answers import Answer, Call
 from sft_core.evaluation.metric import Case
 from sft_core.evaluation.metrics import check_metrics, choose_metrics
@@ -135,7 +135,10 @@ def test_metrics_are_picked_by_the_kind_of_the_references(references, expected):
 
 
 def test_a_named_metric_applies_where_it_would_not_be_picked_and_only_once():
-    prose, names = ["It was signed in 1905.", "It has 3 parts."], [name for name in BUILT_IN if name != "loss"]
+    prose, names = (
+        ["It was signed in 1905.", "It has 3 parts."],
+        [name for name in BUILT_IN if name not in OF_LIKELIHOODS],
+    )
     assert picked(prose, [*BUILT_IN, "number"]) == names[3:]
     assert picked(["#### 1", "Two.\n#### 2"], ["number"]) == ["number"]
     assert score("number", ["In 1905", "4"], prose, named=["number"]) == 0.5
