@@ -166,7 +166,7 @@ def test_a_run_that_finished_its_epochs_trains_no_further(enter):
 
 def test_a_loss_that_is_not_finite_in_a_later_epoch_names_the_rows_of_its_batch(enter, monkeypatch):
     settings = Training(**enter("90538a5")["training"] | {"max_steps": 10})
-    monkeypatch.setattr("sft_core.train.trainer.Trainer.forward_backward", lambda *_: torch.tensor(torch.nan))
+    monkeypatch.setattr("sft_core.train.trainer.Trainer.forward_backward", lambda *_: torch.tensor([torch.nan]))
     rows = ", ".join(row for (row,) in open_dataset("dataset").loader("train", 4).origins(2, 1))
     with pytest.raises(SftError, match=f"step 10, in the rows from {rows}\\."):
         train("dataset", None, settings)

@@ -12,11 +12,12 @@ _CLOSING = " \t\r\n.!。！"
 
 def short_answer_keys(record: Record) -> tuple[int, int]:
     """Hashes of all that precedes a chat's last answer, and of that answer. Neither counts case or spaces."""
+    if record.kind != "chat" or record.is_preference:
+        return NOT_SHORT
     *history, last = record.messages
     answer = last.content
-    if len(answer) > _MOST_BYTES or record.kind != "chat" or record.is_preference or last.calls_tools:
-        return NOT_SHORT
-    if len(answer.split()) > _MOST_WORDS or len(answer.encode(errors="replace")) > _MOST_BYTES:
+    is_short = len(answer[: _MOST_BYTES + 1].encode(errors="replace")) <= _MOST_BYTES
+    if not is_short or len(answer.split()) > _MOST_WORDS or last.calls_tools:
         return NOT_SHORT
     turns = [(message.role, folded(message.content), message.extra) for message in history]
     question = ascii((turns, record.tools, record.template_kwargs))

@@ -15,7 +15,8 @@ KEY = "-----BEGIN RSA PRIVATE" + f" KEY-----\n{KEY_BODY}\n{KEY_BODY}\n-----END R
 ASK = "What is the capital of Peru?"
 PLANTED = {
     "mojibake": [
-        chat("Where?", text.encode().decode("cp1252", "ignore")) for text in ("Un café.", "It’s so.", "日本語です")
+        chat(f"Where is {n}?", text.encode().decode("cp1252", "ignore"))
+        for n, text in enumerate(("Un café.", "It’s so.", "日本語です"))
     ],
     "html": [
         chat("Say it.", "<p>You can return it (with its price tag).</p>"),

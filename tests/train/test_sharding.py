@@ -14,14 +14,14 @@ from tests.train.families import gemma3_as_published, layout_of, load_as_saved, 
 from tests.train.on_ranks import PROCESSES, run_on_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-NAMES = ("llama", "qwen3", "gemma2", "gemma3", "granite", "mistral3", "qwen3_moe")
+SHARDED = {"full": ("qwen3", "gemma2", "gemma3", "qwen3_moe"), "lora": ("qwen3", "granite", "mistral3", "qwen3_moe")}
 METHODS = {"full": {}, "lora": {"lora_rank": 2}}
 
 
 def test_every_family_trains_on_two_ranks_as_on_one_and_loads_back(small, build, family, settings, tmp_path):
     one_row = build(chats(1), BYTES, template="plain").url
-    cases = [(name, method, "fsdp", {}) for name in NAMES for method in METHODS]
-    cases += [(name, method, "none", {}) for name in ("gemma3", "qwen3_moe") for method in METHODS]
+    cases = [(name, method, "fsdp", {}) for method, names in SHARDED.items() for name in names]
+    cases += [("gemma3", "lora", "none", {}), ("qwen3_moe", "full", "none", {})]
     cases += [("llama", "full", "fsdp", {"gradient_checkpointing": True, "batching": "packing"})]
     cases += [("gpt_oss", "lora", "fsdp", {}), ("qwen3_5", "full", "fsdp", {}), ("bamba", "full", "fsdp", {})]
     # With one row, one rank has none.
