@@ -29,11 +29,14 @@ def target_weights(examples: Examples) -> NDArray[np.float32]:
     return np.asarray(examples.with_defaults(["loss_weights"])["loss_weights"][examples.is_target])
 
 
+def sum_by_row(rows: Examples, by_target: NDArray[np.floating]) -> NDArray[np.float64]:
+    row_of = np.repeat(np.arange(len(rows)), np.diff(rows.offsets(Per.TARGET)))
+    return np.bincount(row_of, by_target, len(rows)).astype(np.float64)
+
+
 def weight_by_example(examples: Examples) -> NDArray[np.float64]:
     """[examples]: the sum of the weights of each one's targets."""
-    counts = np.diff(examples.offsets(Per.TARGET))
-    example_of = np.repeat(np.arange(len(examples)), counts)
-    return np.bincount(example_of, target_weights(examples), len(examples)).astype(np.float64)
+    return sum_by_row(examples, target_weights(examples))
 
 
 def example_weights(examples: Examples) -> NDArray[np.float64]:

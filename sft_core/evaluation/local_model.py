@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from sft_core import progress
 from sft_core.data.examples import Examples
-from sft_core.data.model_rows import rows_of, target_weights
+from sft_core.data.model_rows import rows_of, sum_by_row, target_weights
 from sft_core.evaluation import decoding
 from sft_core.evaluation.answers import Answer, AnswerReader
 from sft_core.evaluation.decoding import Request
@@ -21,7 +21,7 @@ from sft_core.train.memory import free_memory
 from sft_core.train.model.loss_module import FastPaths, LossModule
 from sft_core.train.model.positions import length_class, max_positions
 from sft_core.train.model.precision import autocast
-from sft_core.train.scorer import Scorer, chunks, sum_by_row
+from sft_core.train.scorer import Scorer, chunks
 
 _USEFUL_SLOTS = {"cpu": 64, "cuda": 256}
 _PADDED_TOKENS = 32768

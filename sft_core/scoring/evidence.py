@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sft_core.data.examples import Examples
+from sft_core.data.model_rows import sum_by_row
 from sft_core.data.rows import Float32, Int32, Int64, gather, offsets_of
 from sft_core.scoring.turns import Turns, without_prompts
 from sft_core.store.scores import Top
-from sft_core.train.scorer import Scorer, sum_by_row
+from sft_core.train.scorer import Scorer
 
 _TOP_K = 16
 _CHARGE = 1.5

@@ -12,7 +12,7 @@ from sft_core.data.hashing import keyed_hash
 from sft_core.data.rows import Int64
 from sft_core.data.schema import example_columns, examples_of
 from sft_core.store.manifest import Manifest
-from sft_core.store.row_hashes import hash_tokens
+from sft_core.store.row_hashes import group_numbers, hash_tokens
 from sft_core.store.shards import read_blocks
 from sft_core.store.storage import Store
 
@@ -58,5 +58,4 @@ class Folds:
 
 def fold_of(table: pa.Table, count: int, seed: int) -> Int64:
     """By the group alone, which holds twins together across sources too."""
-    groups = np.frombuffer(bytes.fromhex("".join(table["group"].to_pylist())), ">u8")
-    return (keyed_hash(groups, "fold", seed) % np.uint64(count)).astype(np.int64)
+    return (keyed_hash(group_numbers(table["group"]), "fold", seed) % np.uint64(count)).astype(np.int64)

@@ -16,7 +16,7 @@ import torch
 
 from sft_core import progress
 from sft_core.data.examples import Examples
-from sft_core.data.hashing import checksum, key_of
+from sft_core.data.hashing import key_of
 from sft_core.data.rows import Float32, Int32
 from sft_core.data.schema import examples_of
 from sft_core.loader.cache import default_folder, using_folder
@@ -24,6 +24,7 @@ from sft_core.scoring.adapters import Adapters, Weights
 from sft_core.scoring.evidence import Evidence, weigh
 from sft_core.scoring.folds import Folds, fold_of
 from sft_core.scoring.turns import empty_prompt
+from sft_core.store.sealed import seal_bytes, unseal_bytes
 from sft_core.store.storage import Store
 from sft_core.train.scorer import chunks
 
@@ -46,13 +47,12 @@ def judge_folds(adapters: Adapters, folds: Folds, sample: pa.Table) -> Iterator[
     prompt = empty_prompt(rows)
     for fold in range(folds.count):
         name = f"{_FOLDER}/{key_of(version('sft-core'), adapters.key, fold)}"
-        stored = cache.read_if_present(name) or b""
-        if checksum(data := stored[:-16]).encode() != stored[-16:]:
+        if (data := unseal_bytes(cache.read_if_present(name) or b"")) is None:
             progress.report(progress.Event("adapter", message=f"Training adapter {fold + 1} of {folds.count}."))
             adapters.train(rows.take(np.flatnonzero(fold_of_row != fold)), prompt)
             evidence = torch.from_numpy(_judge(adapters, folds, fold, prompt))
             data = safetensors.torch.save(adapters.weights() | {_EVIDENCE: evidence})
-            cache.write(name, data + checksum(data).encode())
+            cache.write(name, seal_bytes(data))
         tensors = safetensors.torch.load(data)
         yield JudgedFold(evidence=tensors.pop(_EVIDENCE).numpy(), adapter=tensors)
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from sft_core.data.examples import COLUMNS, REQUIRED, Examples
-from sft_core.data.hashing import checksum, keyed_hash
+from sft_core.data.hashing import keyed_hash
 from sft_core.data.marked import TOKENS, compact
 from sft_core.store.manifest import Shard
+from sft_core.store.sealed import seal_bytes, unseal_bytes
 from sft_core.store.shards import read_examples, read_footer
 from sft_core.store.storage import Store
 
@@ -38,9 +39,14 @@ def hash_tokens(rows: Examples) -> Hashes:
     return hash_rows(Examples({name: rows.columns[name] for name in REQUIRED}))
 
 
+def group_numbers(groups: pa.ChunkedArray) -> Hashes:
+    """From a shard's `group` column."""
+    return np.frombuffer(bytes.fromhex("".join(groups.to_pylist())), ">u8")
+
+
 def hash_groups(source: str, groups: pa.ChunkedArray) -> Hashes:
-    """From a shard's `group` column. Two sources may number their groups alike."""
-    return keyed_hash(np.frombuffer(bytes.fromhex("".join(groups.to_pylist())), ">u8"), "group", source)
+    """Two sources may number their groups alike."""
+    return keyed_hash(group_numbers(groups), "group", source)
 
 
 def hashes_path(shard: Shard) -> str:
@@ -48,15 +54,12 @@ def hashes_path(shard: Shard) -> str:
 
 
 def write_hashes(store: Store, shard: Shard, hashes: Hashes) -> None:
-    data = hashes.astype("<u8").tobytes()
-    store.write(hashes_path(shard), data + checksum(data).encode())
+    store.write(hashes_path(shard), seal_bytes(hashes.astype("<u8").tobytes()))
 
 
 def read_hashes(store: Store, shard: Shard) -> Hashes:
     """From the cache, or else from the shard itself."""
-    stored = store.read_if_present(hashes_path(shard)) or b""
-    data, stated = stored[:-16], stored[-16:]
-    if checksum(data).encode() == stated:
+    if (data := unseal_bytes(store.read_if_present(hashes_path(shard)) or b"")) is not None:
         return np.frombuffer(data, "<u8")
     footer = read_footer(store, shard)
     blocks = (read_examples(store, shard, footer, index) for index in range(len(shard.blocks)))

@@ -1,4 +1,4 @@
-"""JSON objects and Markdown texts that carry a checksum of their own content."""
+"""JSON objects, bytes and Markdown texts that carry a checksum of their own content."""
 
 from typing import Any
 
@@ -22,6 +22,16 @@ def unseal(data: bytes, required: bool = True) -> dict[str, Any]:
     if (required or stated is not None) and stated != checksum(orjson.dumps(values)):
         raise ValueError("its checksum is wrong")
     return values
+
+
+def seal_bytes(data: bytes) -> bytes:
+    return data + checksum(data).encode()
+
+
+def unseal_bytes(stored: bytes) -> bytes | None:
+    """None if they are damaged."""
+    data, stated = stored[:-16], stored[-16:]
+    return data if checksum(data).encode() == stated else None
 
 
 def sign_markdown(text: bytes) -> bytes:

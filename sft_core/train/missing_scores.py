@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sft_core import progress
 from sft_core.data.examples import Examples, Per
-from sft_core.data.model_rows import rows_of
+from sft_core.data.model_rows import rows_of, sum_by_row
 from sft_core.errors import DamagedError
 from sft_core.store.manifest import Block, Shard
 from sft_core.store.row_hashes import NONE, Hashes, hash_tokens
@@ -23,7 +23,7 @@ from sft_core.store.scores import Scores, score_table
 from sft_core.store.shards import read_examples, read_footer
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
-from sft_core.train.scorer import Scorer, chunks, sum_by_row
+from sft_core.train.scorer import Scorer, chunks
 
 _SECONDS_BETWEEN_SAVES = 20
 """And so the most work that a kill loses, beside one chunk."""

@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sft_core.data.examples import Examples, Per
 from sft_core.data.rows import Float32, gather, offsets_of
@@ -36,11 +35,6 @@ class TargetScores(NamedTuple):
     log_probs: Float32
     """[targets]"""
     top: Top | None
-
-
-def sum_by_row(rows: Examples, by_target: NDArray[np.floating]) -> NDArray[np.float64]:
-    row_of = np.repeat(np.arange(len(rows)), np.diff(rows.offsets(Per.TARGET)))
-    return np.bincount(row_of, by_target, len(rows)).astype(np.float64)
 
 
 @dataclass(frozen=True)

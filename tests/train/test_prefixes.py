@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from sft_core.data.examples import Examples
+from sft_core.data.model_rows import sum_by_row
 from sft_core.loader.batches import Items
 from sft_core.train.batching import Layout, lay_out, microbatches
 from sft_core.train.distributed import Ranks
@@ -21,7 +22,7 @@ from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.precision import compute_dtype
 from sft_core.train.model.spec import ModelSpec
 from sft_core.train.objectives.sft import SFT
-from sft_core.train.scorer import Scorer, sum_by_row
+from sft_core.train.scorer import Scorer
 from tests.support import BYTES, chat, curve, messages_of
 from tests.train.families import load_as_saved
 
