@@ -1,8 +1,9 @@
 """Raw files to a published version. docs/architecture.md draws it, and `pipeline/stage_list.py` lists the stages.
 
-inputs → map(transform) → plan → map(spool) beside map(ingest → decode → realign → clean → check → chunk → encode)
+inputs → map(transform) → plan
+     → map(spool) beside map(ingest → images → decode → realign → clean → check → chunk → encode)
      → review → keys → split → leaks → exclude → conflicts → decontaminate → weight → dedup → near_dedup → mix
-     → draft → map(shard) → publish
+     → draft → map(archive) → map(shard) → publish
 """
 
 from functools import partial
@@ -86,6 +87,8 @@ def _select_and_publish(plan: Plan, reviewed: Review, dry_run: bool, force: bool
     draft = tasks.draft(quoted(plan), quoted(selection))
     if dry_run:
         return tasks.end_dry_run(quoted(plan), quoted(draft))
+    archiving = (tasks.archive.submit(quoted(job)) for job in draft.archives.jobs)
+    archived = results(archiving, "shard", [1] * len(draft.archives.jobs))
     sharding = tasks.shard.map(draft.shards)
     written = results(sharding, "shard", [1] * len(draft.shards))
-    return tasks.publish(quoted(plan), quoted(draft), quoted(written), force)
+    return tasks.publish(quoted(plan), quoted(draft), quoted(written), quoted(archived), force)

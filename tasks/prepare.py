@@ -10,6 +10,7 @@ from sft_core.errors import SftError
 from sft_core.pipeline import publish as publishing
 from sft_core.pipeline import review as reviewing
 from sft_core.pipeline import workers
+from sft_core.pipeline.archives import ArchiveJob, write_archive
 from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Partition, Workload, encode_partitions
 from sft_core.pipeline.plan import Plan, make_plan
@@ -23,7 +24,7 @@ from sft_core.stages.ingest.transformed import Transformed
 from sft_core.stages.shard import ShardJob, Written, write_shard
 from sft_core.store.diff import Diff, diff
 from sft_core.store.ledgers import read_to_compare
-from sft_core.store.manifest import read_manifest
+from sft_core.store.manifest import File, read_manifest
 from sft_core.store.storage import Store
 from sft_core.tasks import artifacts, events
 from sft_core.tasks.policy import step
@@ -92,17 +93,22 @@ def shard(job: ShardJob) -> Written:
     return workers.submit(write_shard, job)()
 
 
+@step("archive")
+def archive(job: ArchiveJob) -> File | None:
+    return workers.submit(write_archive, job)()
+
+
 @step("dry-run")
 def end_dry_run(planned: Plan, drafted: Draft) -> Summary:
     return _shown(publishing.end_dry_run(planned, drafted), drafted, dry_run=True)
 
 
 @step("publish")
-def publish(planned: Plan, drafted: Draft, written: list[Written], force: bool) -> Summary:
+def publish(planned: Plan, drafted: Draft, written: list[Written], archived: list[File | None], force: bool) -> Summary:
     store = planned.setup.store
     events.note_before_publishing(store, planned.previous)
     try:
-        summary = publishing.publish(planned, drafted, written, force)
+        summary = publishing.publish(planned, drafted, written, archived, force)
     finally:
         artifacts.show_diff(_changes(store, planned.previous, drafted.version))
     if not events.announce_if_owed(store):

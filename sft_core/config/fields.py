@@ -59,11 +59,11 @@ _NAMES = {
     "notes": Names(
         "", "note notes comment comments remark remarks feedback critique reason justification original raw", False
     ),
-    "media": Names(
-        "image images img image_path image_paths image_file image_url image_urls video videos audio audios",
+    "images": Names(
+        "images image img image_path image_paths image_file image_url image_urls",
         "imgs photo photos picture pictures pic",
-        False,
     ),
+    "media": Names("video videos audio audios", "", False),
     "trg": Names("trg tgt"),
     **{name: Names(name) for name in ("history", "chosen", "dialogue", "summary", "src", "text")},
     "group": Names(CHUNK_GROUP),

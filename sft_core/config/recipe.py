@@ -54,7 +54,8 @@ Side = Literal["train", "val"]
 MixBy = Literal["tokens", "trained-tokens"]
 ChunkLines = Annotated[PositiveInt | Literal["mixed"], expecting("a whole number from 1 up, or mixed")]
 CheckName = Literal["mojibake", "html", "loop", "echo", "refusal", "secret", "conflict"]
-_SHARD_COLUMNS = (*COLUMNS, "length", "source", "origin", "group")
+_SHARD_COLUMNS = (*COLUMNS.keys() - {"images"}, "length", "source", "origin", "group")
+"""Whether the shards have `images` only a build can tell."""
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 """A name or a path. YAML reads the names of a table with no header as numbers."""
 _ColumnNames = Annotated[ColumnName | list[ColumnName], expecting("a column's name, or a list of them")]
@@ -120,6 +121,9 @@ class Reading(Settings):
     """False: a table has no header, and its columns are named 1, 2 and so on."""
     ignore: Annotated[list[ColumnName] | None, Option("Reading", "COLUMN")] = None
     """Columns that are unused on purpose, and so get no warning."""
+    image_root: Annotated[Location | None, Option("Images", "DIR|URL")] = None
+    """Where relative image paths start. No image outside it is read. Default: the file's own folder, and then the
+    working directory."""
     pretemplated: Annotated[bool | None, Option("Reading")] = None
     """True: the text already holds the model's control tokens, which are real and are not stripped. False: what
     looks like a template's markers is text. By default, a well-known layout is read back into turns."""
@@ -166,7 +170,7 @@ class Reading(Settings):
         unknown, fields = sorted(columns.keys() - FIELD_OF.keys())[0], ", ".join(sorted(set(FIELD_OF.values())))
         raise ValueError(f'"{unknown}" is no field. Write FIELD: COLUMN, with one of: {fields}')
 
-    @field_validator("columns", "roles", "template_kwargs", check_fields=False)
+    @field_validator("columns", "roles", "template_kwargs", "image_kwargs", check_fields=False)
     @classmethod
     def _in_one_order(cls, mapping: dict[str, Any]) -> dict[str, Any]:
         """So that reordering a recipe's lines does not change the version."""
@@ -251,6 +255,8 @@ class Recipe(Reading):
     """Variables for a Jinja template, such as {enable_thinking: false}."""
     template_date: Annotated[datetime.date, Option("Tokens")] = datetime.date(2024, 7, 26)
     """What a Jinja template sees as today's date."""
+    image_kwargs: Annotated[dict[str, JsonValue], Option("Images")] = {}
+    """Settings of the image processor, such as {do_image_splitting: false}."""
     control_tokens: Annotated[list[str], Option("Tokens", "TOKEN")] = []
     """Special tokens that are real where a message holds them. All others stay text."""
     text_tokens: Annotated[list[str], Option("Tokens", "TOKEN")] = []

@@ -101,6 +101,8 @@ class Training(Settings):
     """The layers to adapt, by the ends of their names. Default: every linear layer and expert."""
     load_in_4bit: Annotated[bool, Option("LoRA")] = False
     """Keep the frozen weights in NF4, through bitsandbytes."""
+    train_vision: Annotated[bool, Option("Objective")] = False
+    """Also trains the image tower. The projector is trained whenever there are images."""
     sharding: Annotated[Sharding, Option("Memory and speed")] = "none"
     """fsdp divides the weights, gradients and optimizer among the processes."""
     attention: Annotated[Attention, Option("Memory and speed")] = "auto"

@@ -5,13 +5,14 @@ dataset that has it. What fills it calls `Examples.with_columns`.
 """
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sft_core.data.images import NO_IMAGES, ImageValues
 from sft_core.data.rows import IGNORED, Int32, Int64, Row, gather, offsets_of
 from sft_core.errors import SftError
 
@@ -28,6 +29,8 @@ class Per(enum.Enum):
     EXAMPLE = enum.auto()
     REJECTED_TOKEN = enum.auto()
     """A token of a pair's rejected side. Tokens and targets are those of its chosen side."""
+    IMAGE = enum.auto()
+    """The sides of a pair have the same images, at the same positions."""
 
 
 class Column(NamedTuple):
@@ -49,6 +52,7 @@ COLUMNS = {
     "rejected_input_ids": Column(Per.REJECTED_TOKEN, np.int32),
     "rejected_labels": Column(Per.REJECTED_TOKEN, np.int32, padding=IGNORED),
     "desirable": Column(Per.EXAMPLE, np.bool_),
+    "images": Column(Per.IMAGE, np.uint64, default=0),  # `data.images` has what its numbers mean.
     # No shard has these. The trainer's loader adds them from a model's scores.
     REFERENCE: Column(Per.EXAMPLE, np.float64),  # Of the example's row, and of its rejected or mismatched one.
     TEACHER_IDS: Column(Per.TARGET, np.int32),
@@ -125,8 +129,22 @@ class Examples:
         """Pairs, of which these examples are the chosen sides."""
         return Examples({**self.columns, **{f"rejected_{name}": rejected.columns[name] for name in REQUIRED}})
 
+    @property
+    def images(self) -> Ragged:
+        """Those of each example, also where the dataset has none."""
+        return self.columns.get("images") or Ragged(NO_IMAGES, np.zeros(len(self) + 1, np.int64))
+
+    def with_images(self, of_each: Sequence[ImageValues]) -> "Examples":
+        images = Ragged(np.concatenate([NO_IMAGES, *of_each]), offsets_of(list(map(len, of_each))))
+        return Examples({**self.columns, "images": images})
+
+    def images_of_each(self) -> list[ImageValues]:
+        return np.split(self.images.values, self.images.offsets[1:])[:-1]
+
     def offsets(self, per: Per) -> Int64:
-        """The offsets of a column that has a value for each token, target or example."""
+        """The offsets of a column that has a value for each token, target, example or image."""
+        if per is Per.IMAGE:
+            return self.images.offsets
         if per is Per.REJECTED_TOKEN:
             return self.rejected.offsets(Per.TOKEN)
         by_token = self.columns["input_ids"].offsets
@@ -162,7 +180,7 @@ class Examples:
             column = COLUMNS[name]
             if column.default is None:
                 raise SftError(f'Only some rows have "{name}". Give it to all, or build them as two datasets.')
-            filled[name] = np.full(self.offsets(column.per)[-1], column.default)
+            filled[name] = NO_IMAGES if name == "images" else np.full(self.offsets(column.per)[-1], column.default)
         return self.with_columns(**filled)
 
     def untrained(self, where: NDArray[np.bool_]) -> "Examples":

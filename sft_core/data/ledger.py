@@ -81,6 +81,8 @@ class Ledger:
     evidence: Evidence = field(default_factory=Evidence)
     advice: dict[str, list[Advice]] = field(default_factory=dict)
     """The settings that the detail of a reject offers, by that detail."""
+    image_stamps: dict[str, str] = field(default_factory=dict)
+    """What each path of an image led to. The partition is cached for as long as all lead to the same."""
     losses: list[Loss] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -112,6 +114,7 @@ class Ledger:
         self.repair = self.repair or other.repair
         self.evidence.add(other.evidence)
         self.advice = other.advice | self.advice
+        self.image_stamps |= other.image_stamps
         self.losses += other.losses
         for path, unused in other.unused_fields.items():
             if unused.tells_more_than(self.unused_fields.get(path)):

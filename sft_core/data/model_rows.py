@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.data.examples import REFERENCE, REQUIRED, Examples, Per, Ragged
+from sft_core.data.images import HASH, NO_IMAGES, POSITION
 from sft_core.data.rows import IGNORED, Int32, Row, offsets_of
 
 
@@ -19,6 +20,8 @@ def rows_of(examples: Examples) -> Examples:
         lengths = np.concatenate([chosen.lengths, rejected.lengths])
         columns[name] = Ragged(np.concatenate([chosen[name], rejected[name]]), offsets_of(lengths))
     rows = Examples(columns).take(np.arange(2 * len(examples)).reshape(2, -1).T.ravel())
+    if "images" in examples.columns:
+        rows = rows.with_images([images for images in examples.images_of_each() for _ in range(2)])
     return (
         rows.with_columns(**{REFERENCE: examples[REFERENCE].reshape(-1, 1)}) if REFERENCE in examples.columns else rows
     )
@@ -47,6 +50,12 @@ def example_weights(examples: Examples) -> NDArray[np.float64]:
 def prompt_of(row: Row) -> Int32:
     """All before its first target."""
     return row["input_ids"][: 1 + int(np.argmax(row["labels"][1:] != IGNORED))]
+
+
+def prompt_key(row: Row) -> bytes:
+    """Equal for rows with the same prompt. The ids of two images may well be the same."""
+    prompt, images = prompt_of(row), row.get("images", NO_IMAGES)
+    return prompt.tobytes() + images[images[:, POSITION] < len(prompt), HASH].tobytes()
 
 
 def chosen_sides(examples: Examples) -> Examples:

@@ -7,6 +7,8 @@ from enum import IntEnum
 from itertools import takewhile
 from typing import Any, Literal
 
+from sft_core.data.images import Image, Reference
+
 EQUAL_ANSWERS = "equal_answers"
 """The reason of a pair that prefers nothing."""
 SMALLEST_WEIGHT, LARGEST_WEIGHT = 1e-12, 1e12
@@ -42,13 +44,19 @@ class Message:
     """For an answer that is trained only in part: its content in pieces, each with whether it is."""
     weight: float = 1.0
     """For an answer that is trained: its weight in the loss, which is above 0."""
+    images: tuple[Image, ...] = ()
+    """Those whose placeholders its content holds, in their order."""
+    references: Sequence[Reference | None] = ()
+    """While it is being read: what its parts give for each mark in its content. None leaves that to a column."""
 
     @property
     def calls_tools(self) -> bool:
         return self.extra is not None and ("tool_calls" in self.extra or "function_calls" in self.extra)
 
     def as_context(self) -> "Message":
-        return Message(self.role, self.content, False, self.extra, self.is_developer)
+        return Message(
+            self.role, self.content, False, self.extra, self.is_developer, None, 1.0, self.images, self.references
+        )
 
 
 @dataclass(slots=True)
@@ -95,6 +103,12 @@ class Record:
     """For a labelled answer. A pair has None, and in a labelled dataset it gives a row for each of its answers."""
     loss_weight: float = 1.0
     """It multiplies the weights of the messages, and is above 0."""
+    references: Sequence[Reference] = ()
+    """Its images until they are read: one for each mark in its messages."""
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def is_preference(self) -> bool:

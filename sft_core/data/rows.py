@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sft_core.data.images import HASH, as_keys
+
 IGNORED = -100
 """The label of a token that is not trained."""
 Int32 = NDArray[np.int32]
@@ -16,7 +18,8 @@ Row = dict[str, NDArray[Any]]
 
 
 def as_lists(row: Row) -> dict[str, Any]:
-    return {name: values.tolist() for name, values in row.items()}
+    """For JSON. An image is given by its hash."""
+    return {name: (as_keys(values[:, HASH]) if name == "images" else values.tolist()) for name, values in row.items()}
 
 
 def offsets_of(lengths: ArrayLike) -> Int64:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sft_core.data.examples import COLUMNS, REQUIRED, Examples, Per, Ragged
+from sft_core.data.images import StoredImage, image_values, stored_images
 from sft_core.data.records import Record
 from sft_core.data.rows import IGNORED, Int32, offsets_of
 from sft_core.data.short_answers import short_answer_keys
@@ -46,6 +47,9 @@ _MEASURES = pa.schema(
 """They follow from a row's optional columns, and are 0 without those."""
 DRIVER_KEYS = pa.unify_schemas([KEYS, _MEASURES])
 """All that the driver knows of a row."""
+_IMAGE = pa.struct(
+    {"hash": pa.string(), "position": pa.int32(), "file": pa.string(), "offset": pa.int64(), "size": pa.int64()}
+)
 _FURTHER = "+"
 """Starts the name of a text column until it reaches a shard, so that none can be taken for one of ours."""
 LOSSES = pa.schema(
@@ -143,7 +147,9 @@ def with_optional_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
 def to_arrow(column: Ragged, per: Per) -> pa.Array:
     """A list for each example, or one value in a column by example. A vector is a list of fixed size."""
     values = pa.array(column.values.ravel())
-    if column.values.ndim > 1:
+    if per is Per.IMAGE:
+        values = pa.array(stored_images(column.values), _IMAGE)
+    elif column.values.ndim > 1:
         values = pa.FixedSizeListArray.from_arrays(values, column.values.shape[1])
     return values if per is Per.EXAMPLE else pa.ListArray.from_arrays(pa.array(column.offsets, pa.int32()), values)
 
@@ -154,6 +160,8 @@ def from_arrow(column: pa.ChunkedArray) -> Ragged:
         values, offsets = pc.list_flatten(column), offsets_of(pc.list_value_length(column).to_numpy())
     else:
         values, offsets = column, np.arange(len(column) + 1)
+    if values.type == _IMAGE:
+        return Ragged(image_values([StoredImage(**image) for image in values.to_pylist()]), offsets)
     if pa.types.is_fixed_size_list(values.type):
         return Ragged(pc.list_flatten(values).to_numpy().reshape(-1, values.type.list_size), offsets)
     return Ragged(values.to_numpy(), offsets)

@@ -7,13 +7,14 @@ says whether it starts with a digit.
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from xxhash import xxh32_intdigest
 
 from sft_core.data.hashing import keyed_hash
 from sft_core.data.records import Message, Record
@@ -47,6 +48,8 @@ class Words:
     """[turns]: one hash of its operators, signs and emoji, which are no words and yet tell 2+2 from 2*2."""
     hashes: Hashes
     """[words]"""
+    images: Hashes
+    """[records]: one hash of its images, or 0."""
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Words":
@@ -58,18 +61,26 @@ class Words:
         (hashes, sizes), symbols = _hash_words(characters, text_edges), _hash_symbols(characters, text_edges)
         kinds = np.array([kind for found in turns for _, kind in found], np.uint8)
         ids = np.array([record.number for record in records], np.int64)
-        return cls(ids, np.array(list(map(len, turns)), np.int64), sizes, kinds, symbols, hashes)
+        images = np.array(list(map(_hash_images, records)), np.uint32)
+        return cls(ids, np.array(list(map(len, turns)), np.int64), sizes, kinds, symbols, hashes, images)
 
     @classmethod
     def from_table(cls, table: pa.Table, first_id: int) -> "Words":
-        columns = (pc.list_flatten(table[name]).to_numpy() for name in ("sizes", "kinds", "symbols", "hashes"))
+        columns = [pc.list_flatten(table[name]).to_numpy() for name in ("sizes", "kinds", "symbols", "hashes")]
+        columns.append(table["images"].to_numpy())
         turns = pc.list_value_length(table["sizes"]).to_numpy()
         return cls(table["id"].to_numpy() + first_id, turns, *columns)
 
     def to_table(self) -> pa.Table:
         turn_edges, lists = offsets_of(self.turns), pa.LargeListArray.from_arrays
         columns = {name: lists(turn_edges, getattr(self, name)) for name in ("sizes", "kinds", "symbols")}
-        return pa.table({"id": self.ids, **columns, "hashes": lists(self.edges, self.hashes)})
+        return pa.table({"id": self.ids, **columns, "hashes": lists(self.edges, self.hashes), "images": self.images})
+
+    def bound_to_images(self) -> "Words":
+        """With words that two records share only if they also have the same images."""
+        if not self.images.any():
+            return self
+        return replace(self, hashes=self.hashes ^ np.repeat(self.images & ~np.uint32(1), np.diff(self.edges)))
 
     @cached_property
     def edges(self) -> Int64:
@@ -83,17 +94,18 @@ class Words:
     def of_records(self, chosen: NDArray[np.bool_]) -> "Words":
         if chosen.all():
             return self
-        return self._of_turns(self.ids[chosen], self.turns[chosen], np.repeat(chosen, self.turns))
+        words = self._of_turns(self.turns[chosen], np.repeat(chosen, self.turns))
+        return replace(words, ids=self.ids[chosen], images=self.images[chosen])
 
     def of_kind(self, kind: int) -> "Words":
         chosen = self.kinds & kind != 0
         if chosen.all():
             return self
-        return self._of_turns(self.ids, np.diff(offsets_of(chosen)[offsets_of(self.turns)]), chosen)
+        return self._of_turns(np.diff(offsets_of(chosen)[offsets_of(self.turns)]), chosen)
 
-    def _of_turns(self, ids: Int64, turns: Int64, chosen: NDArray[np.bool_]) -> "Words":
+    def _of_turns(self, turns: Int64, chosen: NDArray[np.bool_]) -> "Words":
         hashes = self.hashes[np.repeat(chosen, self.sizes)]
-        return Words(ids, turns, self.sizes[chosen], self.kinds[chosen], self.symbols[chosen], hashes)
+        return Words(self.ids, turns, self.sizes[chosen], self.kinds[chosen], self.symbols[chosen], hashes, self.images)
 
 
 def grams(hashes: Hashes, edges: Int64, size: int) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
@@ -124,6 +136,11 @@ def hash_of_each(hashes: Hashes, edges: Int64) -> NDArray[np.uint64]:
     sums = np.zeros(len(hashes) + 1, np.uint64)
     np.cumsum(keyed_hash(places << 32 | hashes, "words"), out=sums[1:])
     return np.diff(sums[edges])
+
+
+def _hash_images(record: Record) -> int:
+    images = record.images
+    return xxh32_intdigest("".join(image.hash for image in images).encode()) if images else 0
 
 
 def _turns(record: Record) -> Iterator[tuple[str, int]]:

@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from sft_core.data.images import StoredImage
 from sft_core.errors import first_line
 from sft_core.train.batching import made_up
 from sft_core.train.model.attention import using_attention
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     prompt: list[int]
     room: int
     """The most new tokens."""
+    images: Sequence[StoredImage] = ()
 
     @property
     def longest(self) -> int:

@@ -18,6 +18,7 @@ from sft_core.evaluation.metrics import check_metrics
 from sft_core.evaluation.rows import read_validation
 from sft_core.evaluation.scoring import Sheet, compare_sheets, evaluation_of
 from sft_core.evaluation.serving.endpoint import Endpoint
+from sft_core.images.reader import ImageReader
 from sft_core.loader.dataset import Dataset
 from sft_core.report.evaluation import claim_evaluation_report, write_evaluation_report
 from sft_core.store import scores
@@ -81,7 +82,9 @@ def _evaluate(store: Store, manifest: Manifest, settings: EvaluationSettings) ->
     tokenizer, notes = Dataset(store, manifest).tokenizer(), list[str]()
     local = functools.partial(_local_entry, store, manifest, tokenizer, settings, notes)
     entries = [
-        local(settings.model, settings.revision) if settings.model else _served_entry(manifest, tokenizer, settings)
+        local(settings.model, settings.revision)
+        if settings.model
+        else _served_entry(store, manifest, tokenizer, settings)
     ]
     entries += [local(settings.against, settings.against_revision)] if settings.against else []
 
@@ -109,10 +112,16 @@ def _evaluate(store: Store, manifest: Manifest, settings: EvaluationSettings) ->
     return result
 
 
-def _served_entry(manifest: Manifest, tokenizer: Any, settings: EvaluationSettings) -> _Entry:
+def _served_entry(store: Store, manifest: Manifest, tokenizer: Any, settings: EvaluationSettings) -> _Entry:
     endpoint = Endpoint(str(settings.endpoint), settings.served_model)
     concurrency = settings.batch_size or _CONCURRENCY
-    answer = functools.partial(endpoint.answer, tokenizer=tokenizer, concurrency=concurrency, recipe=manifest.recipe)
+    answer = functools.partial(
+        endpoint.answer,
+        tokenizer=tokenizer,
+        concurrency=concurrency,
+        recipe=manifest.recipe,
+        images=ImageReader.of(store, manifest),
+    )
     return _Entry(endpoint.name, NONE, {}, lambda: Contestant(answer, score=None))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.data.examples import Examples, Per
-from sft_core.data.model_rows import prompt_of, rows_of, weight_by_example
+from sft_core.data.model_rows import prompt_key, rows_of, weight_by_example
 from sft_core.evaluation.metric import Floats, Metric
 from sft_core.evaluation.rows import Rows
 from sft_core.evaluation.scoring import Tallies
@@ -82,7 +82,7 @@ class _Answers(NamedTuple):
             return cls(np.repeat(rows.groups, 2).tolist(), np.arange(len(lengths)) % 2 == 0, lengths, rivals)
         by_prompt: dict[bytes, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for row, is_good in enumerate(examples["desirable"]):
-            by_prompt[prompt_of(examples.row(row)).tobytes()][0 if is_good else 1].append(row)
+            by_prompt[prompt_key(examples.row(row))][0 if is_good else 1].append(row)
         rivals = [rivals for good, bad in by_prompt.values() for rivals in product(good, bad)]
         return cls(rows.groups, examples["desirable"], lengths, rivals)
 

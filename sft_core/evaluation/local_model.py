@@ -10,20 +10,24 @@ from transformers import GenerationConfig
 from sft_core import progress
 from sft_core.data.examples import Examples
 from sft_core.data.model_rows import rows_of, sum_by_row, target_weights
+from sft_core.data.rows import Int64
 from sft_core.evaluation import decoding
 from sft_core.evaluation.answers import Answer, AnswerReader
 from sft_core.evaluation.decoding import Request
 from sft_core.evaluation.likelihood import Scored
 from sft_core.evaluation.questions import Question
+from sft_core.images.inputs import inputs_by_token, joined
 from sft_core.store.manifest import Manifest
 from sft_core.train.distributed import Ranks
 from sft_core.train.memory import free_memory
 from sft_core.train.model.loss_module import FastPaths, LossModule
 from sft_core.train.model.positions import length_class, max_positions
 from sft_core.train.model.precision import autocast
+from sft_core.train.model.vision import on_device
 from sft_core.train.scorer import Scorer, chunks
 
 _USEFUL_SLOTS = {"cpu": 64, "cuda": 256}
+_PROMPTS_WITH_IMAGES = 8
 _PADDED_TOKENS = 32768
 """The most in a batch of transformers' `generate`, whose cache has a size that we cannot ask for."""
 
@@ -55,7 +59,7 @@ class LocalModel:
     def answer(self, questions: Sequence[Question], max_new_tokens: Sequence[int]) -> list[Answer]:
         limit = max_positions(self._model.config)
         requests = [
-            Request(question.prompt, min(room, limit - len(question.prompt)) if limit else room)
+            Request(question.prompt, min(room, limit - len(question.prompt)) if limit else room, question.images)
             for question, room in zip(questions, max_new_tokens, strict=True)
         ]
         answers, decode = {}, self._tokenizer.decode
@@ -69,6 +73,8 @@ class LocalModel:
         return [answers[number] for number in range(len(requests))]
 
     def _generate(self, requests: list[Request]) -> Iterator[tuple[int, list[int]]]:
+        if any(request.images for request in requests):  # Each family has its own way to put an image into a prompt.
+            return self._in_padded_batches(requests, self._batch_size or _PROMPTS_WITH_IMAGES)
         longest = max(request.longest for request in requests)
         if length_class(self._model.config, np.array([longest], np.int32)).any():
             return self._in_padded_batches(requests, 1)  # The longest row of a batch would set the RoPE of all.
@@ -92,10 +98,17 @@ class LocalModel:
             mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
             inputs = {"input_ids": ids, "attention_mask": mask}
             tensors = {name: torch.tensor(values, device=self._module.device) for name, values in inputs.items()}
+            tensors |= self._image_inputs([requests[number] for number in numbers], np.array(ids))
             outputs = self._model.generate(**tensors, max_new_tokens=room, do_sample=False, use_cache=True)
             for number, answer in zip(numbers, outputs[:, width:].tolist(), strict=True):
                 ends = [place + 1 for place, token in enumerate(answer) if token in self._stops]
                 yield number, answer[: min([*ends, requests[number].room])]
+
+    def _image_inputs(self, requests: list[Request], ids: Int64) -> dict[str, torch.Tensor]:
+        if (reader := self._module.images) is None:
+            return {}
+        pixels = joined([reader.pixels(request.images) for request in requests if request.images])
+        return on_device(pixels | inputs_by_token(reader.processor, pixels, ids, None), self._module.device)
 
 
 def _padded_batches(requests: list[Request], most: int, positions: int | None) -> list[list[int]]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sft_core.data.examples import Examples
+from sft_core.data.images import StoredImage, stored_images
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Question:
     """The reference, with its stop token if it has one."""
     row: dict[str, Any]
     """The shard's text columns: `source`, `origin`, `group`, and those that the recipe keeps."""
+    images: tuple[StoredImage, ...] = ()
+    """Those of the prompt."""
 
 
 def questions_of(example: Examples, row: dict[str, Any]) -> Iterator[Question]:
@@ -24,4 +27,8 @@ def questions_of(example: Examples, row: dict[str, Any]) -> Iterator[Question]:
     edges = np.flatnonzero(np.diff(example.is_target, prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
         if start > 1:
-            yield Question(ids[:start], ids[start:end], row)
+            yield Question(ids[:start], ids[start:end], row, images_before(example, start))
+
+
+def images_before(example: Examples, end: int) -> tuple[StoredImage, ...]:
+    return tuple(image for image in stored_images(example.images.values) if image.position < end)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sft_core.config.training import Batching
 from sft_core.data.examples import Examples
 from sft_core.data.rows import Int64
+from sft_core.images.reader import Decoded
 from sft_core.loader.cache import BlockCache, ExtraColumns, Rows
 from sft_core.loader.order import Sequential, Shuffled
 from sft_core.loader.records import Records
@@ -39,6 +40,8 @@ class Items(NamedTuple):
     examples: Examples
     sizes: list[int]
     """The examples in each item: one, those of a packed sequence, or under `grouped` those of a record."""
+    decoded: Decoded = {}
+    """The pixels of their images, as far as they have been made ahead."""
 
 
 @dataclass

@@ -3,7 +3,7 @@
 Padding is found by length, never by id, so the pad token may be any token.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -12,8 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.data.examples import COLUMNS, Examples, Per, Ragged
+from sft_core.data.images import stored_images
 from sft_core.data.rows import IGNORED, Int64, offsets_of
 from sft_core.errors import SftError, require_extra
+from sft_core.images.inputs import inputs_by_token, joined, needs_geometry
+from sft_core.images.reader import ImageReader
 
 require_extra("train", "torch")
 import torch  # noqa: E402
@@ -43,6 +46,8 @@ class Collator:
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         # Text is from `keep`, and null from a table that was joined to one with more columns.
         names = [name for name in COLUMNS if any(not isinstance(row.get(name), str | None) for row in rows)]
+        if "images" in names:
+            raise SftError("These rows have images, whose pixels only `Dataset.loader` can give. Use that.")
         examples = Examples({name: _column(rows, name) for name in names})
         return padded_view(self, Items(examples, [1] * len(rows)))
 
@@ -58,7 +63,7 @@ def padded_view(style: Collator, items: Items) -> Batch:
         style = replace(style, pad_to_length=_width(style, int(longest)))
         rejected = {f"rejected_{name}": grid for name, grid in _padded_tokens(style, examples.rejected).items()}
     batch, sizes = _padded_tokens(style, examples) | rejected, [1] * len(examples) or [0]
-    for name in examples.optional:
+    for name in _placed_columns(examples):
         if COLUMNS[name].per is Per.EXAMPLE:
             batch[name] = _place(examples[name], np.array(sizes, bool), COLUMNS[name].padding)
         elif name not in rejected:
@@ -107,9 +112,32 @@ def packed_view(style: Collator, items: Items) -> Batch:
         "position_ids": torch.from_numpy(positions),
         "use_cache": torch.tensor(False),
     }
-    for name in examples.optional:
+    for name in _placed_columns(examples):
         batch[name] = _by_position(style, examples, name, sizes)
     return batch if items.sizes else _with_zero_loss(batch)
+
+
+def with_images(reader: ImageReader, view: Callable[[Items], Batch], items: Items) -> Batch:
+    """A view's batch with all that the model needs for its images. The sides of pairs share the pixels."""
+    batch, (values, offsets) = view(items), items.examples.images
+    is_packed = "attention_mask" not in batch
+    edges = offsets[offsets_of(items.sizes)] if is_packed else offsets
+    pixels = joined(
+        [reader.pixels(stored_images(values[start:end])) for start, end in pairwise(edges.tolist()) if end > start]
+    )
+    inputs = dict(pixels)
+    if not is_packed and pixels and needs_geometry(reader.processor, pixels):
+        batch.pop("position_ids", None)  # The model counts its own, by the mask.
+        batch.pop("rejected_position_ids", None)
+    for side in ("", "rejected_") if items.examples.are_pairs else ("",):
+        positions = batch["position_ids"].numpy() if is_packed else None
+        found = inputs_by_token(reader.processor, pixels, batch[f"{side}input_ids"].numpy(), positions)
+        inputs |= {side + name: array for name, array in found.items()}
+    return batch | {name: torch.from_numpy(array) for name, array in inputs.items()}
+
+
+def _placed_columns(examples: Examples) -> list[str]:
+    return [name for name in examples.optional if COLUMNS[name].per is not Per.IMAGE]
 
 
 def _with_zero_loss(batch: Batch) -> Batch:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from sft_core.config.training import Batching
 from sft_core.data.hashing import sha256
 from sft_core.errors import DamagedError, SftError, require_extra
+from sft_core.images.reader import ImageReader
 from sft_core.store.lease import reading
 from sft_core.store.manifest import File, Manifest, Shard, read_manifest
 from sft_core.store.rows import has_weights
@@ -75,7 +76,7 @@ class Dataset:
     ) -> "Loader":
         """A resumable torch DataLoader of one rank's batches. docs/loading.md explains the options."""
         require_extra("train", "torch")
-        from sft_core.loader.collate import Collator, packed_view, padded_view
+        from sft_core.loader.collate import Collator, packed_view, padded_view, with_images
 
         collator = Collator(
             self._manifest.tokenizer.pad_id,
@@ -83,6 +84,8 @@ class Dataset:
             pad_to_multiple_of=pad_to_multiple_of,
             padding_side=padding_side,
         )
+        view = partial(packed_view if batching == "packing" else padded_view, collator)
+        images = ImageReader.of(self._store, self._manifest)
         return example_loader(
             self,
             split,
@@ -91,7 +94,7 @@ class Dataset:
             seed=seed,
             rank=rank,
             world_size=world_size,
-            view=partial(packed_view if batching == "packing" else padded_view, collator),
+            view=partial(with_images, images, view) if images else view,
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
             num_workers=num_workers,

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from sft_core.data.examples import Ragged
 from sft_core.pipeline.plan import IO_THREADS, Plan
-from sft_core.store.cache import CacheEntry, read_entry, read_table
+from sft_core.store.cache import CacheEntry, read_entry, read_images, read_table
+from sft_core.store.remote import Access
 from sft_core.store.storage import Store
 
 
@@ -21,9 +23,13 @@ class EncodedPartition:
     """Encoded by this build, and not reused."""
     is_idle: bool
     """For the later partitions of a file that had to be read in one go."""
+    key: str
     words_key: str | None
+    access: Access
     entry: CacheEntry
     keys: pl.DataFrame
+    images: Ragged | None
+    """Those of each row. None if no row has any."""
 
 
 def read_partitions(plan: Plan) -> list[EncodedPartition]:
@@ -35,7 +41,7 @@ def read_partitions(plan: Plan) -> list[EncodedPartition]:
         for planned in plan.files:
             lines = 0
             for partition in planned.partitions:
-                entry, row_keys = next(loaded)
+                entry, row_keys, images = next(loaded)
                 encoded = EncodedPartition(
                     source=planned.source,
                     file=planned.file.name,
@@ -43,9 +49,12 @@ def read_partitions(plan: Plan) -> list[EncodedPartition]:
                     records_before=records,
                     is_fresh=partition.key in fresh,
                     is_idle=partition.piece.start > 0 and entry.ledger.read == 0,
+                    key=str(partition.key),
                     words_key=partition.words_key,
+                    access=planned.file.access,
                     entry=entry,
                     keys=row_keys,
+                    images=images,
                 )
                 found.append(encoded)
                 lines += entry.ledger.lines
@@ -53,6 +62,6 @@ def read_partitions(plan: Plan) -> list[EncodedPartition]:
     return found
 
 
-def _load(store: Store, key: str) -> tuple[CacheEntry, pl.DataFrame]:
+def _load(store: Store, key: str) -> tuple[CacheEntry, pl.DataFrame, Ragged | None]:
     entry = read_entry(store, key, CacheEntry)
-    return entry, pl.DataFrame(read_table(store, entry.keys))
+    return entry, pl.DataFrame(read_table(store, entry.keys)), read_images(store, entry)

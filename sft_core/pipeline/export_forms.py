@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sft_core.data.examples import Kind
+from sft_core.data.images import MARK, replace_placeholders
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import LARGEST_WEIGHT, SMALLEST_WEIGHT, Message, Record
 from sft_core.data.rows import as_lists
@@ -110,6 +111,8 @@ def _times(message: Message, factor: float) -> Message:
 def _message(message: Message) -> Fields:
     written = {"role": "developer" if message.is_developer else message.role, "content": message.content}
     fields: Fields = written | (message.extra or {})
+    if message.images:
+        fields["content"] = list(_parts(message))
     if message.spans:
         ends = accumulate(len(piece) for piece, _ in message.spans)
         fields["train_detail"] = [
@@ -119,6 +122,15 @@ def _message(message: Message) -> Fields:
         ]
     weight = message.weight if message.train else 0
     return fields | {"weight": weight} if message.role == "assistant" and weight != 1 else fields
+
+
+def _parts(message: Message) -> Iterator[Fields]:
+    """An image's URL is still its placeholder, so that the cache holds no copy of it."""
+    first, *others = replace_placeholders(message.content, message.images, MARK).split(MARK)
+    yield from [{"type": "text", "text": first}] if first else []
+    for image, text in zip(message.images, others, strict=True):
+        yield {"type": "image_url", "image_url": {"url": image.placeholder}}
+        yield from [{"type": "text", "text": text}] if text else []
 
 
 def _with_linked_ids(messages: list[Fields]) -> list[Fields]:

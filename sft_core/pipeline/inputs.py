@@ -4,18 +4,22 @@ import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sft_core import progress
 from sft_core.config.recipe import Recipe
+from sft_core.data.images import WITH_PATHS
+from sft_core.data.ledger import Ledger
 from sft_core.pipeline.setup import Setup, set_up
 from sft_core.pipeline.stage_list import STAGES, StageList
+from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.files.inputs import InputFile, Piece, SpoolPlace
 from sft_core.store.manifest import LATEST, Latest, read_if_whole
 from sft_core.store.storage import Store
 
 PARTITION_BYTES = 16 << 20
 _COMPRESSED, _USUAL_RATIO = (".gz", ".bz2", ".xz", ".zst", ".zstd"), 5
+_COST_OF_PATHS, _COST_OF_MANY_PATHS, _RECORDS_TO_TELL = 512, 32, 64
 
 
 @dataclass(frozen=True)
@@ -66,13 +70,24 @@ def list_inputs(
     return Inputs(setup, files, start, rebuild)
 
 
+def _names_images(setup: Setup, number: int) -> bool:
+    """Whether a source's first records give images by their paths. Few of its bytes are then much work."""
+    source, ledger = setup.sources[number], Ledger()
+    if setup.saved_tokenizer.chat_format.processor and isinstance(ingest := source.stages[0], Ingest):
+        piece = Piece(source.files[0], 0, source.files[0].size, batch_records=_RECORDS_TO_TELL)
+        next(replace(ingest, transform=None, where=None, images_come_first=True).run([piece], ledger))
+    return ledger.evidence.counts[WITH_PATHS] > 0
+
+
 def _cut_source(setup: Setup, number: int) -> Iterator[CutFile]:
-    files = setup.sources[number].files
+    files, names_images = setup.sources[number].files, _names_images(setup, number)
     with ThreadPoolExecutor(4) as threads:
         fingerprints = list(threads.map(InputFile.fingerprint, files))
     for file, fingerprint in zip(files, fingerprints, strict=True):
         step = PARTITION_BYTES // _USUAL_RATIO if file.name.endswith(_COMPRESSED) else PARTITION_BYTES
+        cost = (_COST_OF_PATHS if file.size <= PARTITION_BYTES else _COST_OF_MANY_PATHS) if names_images else 1
+        step = max(step // cost, 1)
         spool = SpoolPlace(setup.store.root, uuid.uuid4().hex, step) if file.size > step else None
         starts = range(0, max(file.size, 1), step)
-        pieces = [Piece(file, start, min(start + step, file.size), spool=spool) for start in starts]
+        pieces = [Piece(file, start, min(start + step, file.size), spool=spool, cost=cost) for start in starts]
         yield CutFile(number, file, fingerprint, pieces)

@@ -13,7 +13,9 @@ from sft_core.data.ledger import Ledger, Loss
 from sft_core.data.records import Record
 from sft_core.data.schema import DRIVER_KEYS, LOSSES, driver_keys
 from sft_core.data.words import Words
+from sft_core.pipeline.image_cache import SourceWriter, write_stamps
 from sft_core.stages.base import KeepWords, RecordStage, RestartPartitionError
+from sft_core.stages.images import Images
 from sft_core.stages.ingest.files.inputs import Piece
 from sft_core.stages.ingest.files.spool import dumps
 from sft_core.store.cache import Blob, BlobWriter, CacheEntry, WordsEntry, entry_path, write_json
@@ -48,6 +50,11 @@ class Workload:
     def size(self) -> int:
         return sum(partition.piece.size for partition in self.partitions)
 
+    @property
+    def work(self) -> int:
+        """In bytes of plain text."""
+        return sum(partition.piece.size * partition.piece.cost for partition in self.partitions)
+
 
 class Run:
     """The record stages over one piece of a file. Iterating gives tables of rows, and may stop at any one."""
@@ -58,16 +65,19 @@ class Run:
         piece: Piece,
         keep_words: KeepBatch | None = None,
         keep_losses: Callable[[list[Loss]], None] | None = None,
+        keep_images: KeepBatch | None = None,
     ) -> None:
         """With `keep_losses`, they are handed over after each batch, and are not in the ledger."""
         self._steps: list[_Step] = []
         self._batches: Iterable[Any] = [piece]
         for stage in stages:
             if not isinstance(stage, KeepWords):
-                self._batches = step = _Step(stage, self._batches)
+                self._batches = step = _Step(stage.for_file(piece.file.url, piece.file.access), self._batches)
                 self._steps.append(step)
                 if keep_losses and len(self._steps) == 1:
                     self._batches = self._handing_over(step, keep_losses)
+                if keep_images and isinstance(stage, Images) and stage.processor:
+                    self._batches = _passing_by(self._batches, keep_images)
             elif keep_words:
                 self._batches = _passing_by(self._batches, keep_words)
 
@@ -166,37 +176,37 @@ class _WordWriter:
         if records:
             self._batches.append(self._writer.add_table(Words.of(records).to_table(), shrinks=False))
 
-    def finish(self) -> None:
+    def finish(self, ledger: Ledger) -> None:
+        entry = WordsEntry(batches=self._batches, image_stamps=write_stamps(self._writer, ledger))
         self._writer.flush()
-        write_json(self._store, entry_path(self._key), WordsEntry(batches=self._batches))
+        write_json(self._store, entry_path(self._key), entry)
 
 
 def _encode(partition: Partition, store: Store, warnings: list[str]) -> None:
     words = _WordWriter(store, partition.words_key) if partition.words_key else None
     keep_words = words.add if words else None
     if partition.key:
-        _write_rows(partition, keep_words, store, partition.key, warnings)
+        run = _write_rows(partition, keep_words, store, partition.key, warnings)
     else:
-        deque(Run(up_to_words(partition.stages), partition.piece, keep_words, lambda _: None), maxlen=0)
+        deque(run := Run(up_to_words(partition.stages), partition.piece, keep_words, lambda _: None), maxlen=0)
         partition.piece.file.check_unchanged()
     if words:
-        words.finish()
+        words.finish(run.ledger())
 
 
 def up_to_words(stages: list[RecordStage]) -> list[RecordStage]:
     return stages[: stages.index(KeepWords()) + 1]
 
 
-def _write_rows(
-    partition: Partition, keep_words: KeepBatch | None, store: Store, key: str, warnings: list[str]
-) -> None:
+def _write_rows(partition: Partition, keep_words: KeepBatch | None, store: Store, key: str, warnings: list[str]) -> Run:
     writer, batches, keys, losses = BlobWriter(store, key), [], [DRIVER_KEYS.empty_table()], []
 
     def keep_losses(found: list[Loss]) -> None:
         if found:
             losses.append(writer.add_table(pa.Table.from_pylist([loss._asdict() for loss in found], LOSSES)))
 
-    run = Run(partition.stages, partition.piece, keep_words, keep_losses)
+    images = SourceWriter(store, key)
+    run = Run(partition.stages, partition.piece, keep_words, keep_losses, images.add)
     for table in run:
         if len(table):
             batches.append(writer.add_batch(table))
@@ -205,11 +215,14 @@ def _write_rows(
     partition.piece.file.check_unchanged()
     ledger = run.ledger()
     entry = CacheEntry(
-        ledger=replace(ledger, warnings=warnings + ledger.warnings),
+        ledger=replace(ledger, warnings=warnings + ledger.warnings, image_stamps={}),
         batches=batches,
         keys=writer.add_table(pa.concat_tables(keys).combine_chunks()),
         losses=losses,
         stages=run.stage_table(),
+        image_stamps=write_stamps(writer, ledger),
+        image_sources=images.finish(writer),
     )
     writer.flush()
     write_json(store, entry_path(key), entry)
+    return run

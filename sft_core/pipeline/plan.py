@@ -11,13 +11,14 @@ from sft_core import progress
 from sft_core.data.hashing import key_of
 from sft_core.pipeline import inputs as cutting
 from sft_core.pipeline import workers
+from sft_core.pipeline.image_cache import has_same_images
 from sft_core.pipeline.inputs import CutFile, Inputs
 from sft_core.pipeline.partition import Partition, Workload, hash_of_output, up_to_words
 from sft_core.pipeline.setup import Setup
 from sft_core.pipeline.stage_list import cache_key
 from sft_core.stages.base import RecordStage
 from sft_core.stages.ingest.files.inputs import InputFile, Piece
-from sft_core.store.cache import CacheEntry, StaleCacheError, WordsEntry, entry_path, read_json
+from sft_core.store.cache import CacheEntry, PartitionEntry, StaleCacheError, WordsEntry, entry_path, read_json
 from sft_core.store.storage import Store
 
 SMALL_BYTES = 2 << 20
@@ -60,7 +61,7 @@ class Plan:
     def is_small(self) -> bool:
         """Whether workers would gain nothing."""
         most = cutting.PARTITION_BYTES if len(self.workloads) <= 1 else SMALL_BYTES
-        return sum(planned.file.size for planned in self.files) <= most
+        return sum(p.piece.size * p.piece.cost for planned in self.files for p in planned.partitions) <= most
 
 
 def make_plan(inputs: Inputs) -> Plan:
@@ -105,12 +106,15 @@ def _outputs_of_users_stages(files: list[CutFile], stages: list[RecordStage]) ->
 def _not_cached(store: Store, partitions: list[Partition], rebuild: bool) -> list[Partition]:
     """Each with only the keys of what is missing. Two sources can share a key, and the first then writes it."""
     cached = {} if rebuild else store.list("cache")
-    kinds: dict[str, type[CacheEntry | WordsEntry]] = {p.key: CacheEntry for p in partitions if p.key}
-    kinds |= {p.words_key: WordsEntry for p in partitions if p.words_key}
+    kinds: dict[str, tuple[type[PartitionEntry], Partition]] = {p.key: (CacheEntry, p) for p in partitions if p.key}
+    kinds |= {p.words_key: (WordsEntry, p) for p in partitions if p.words_key}
 
     def is_cached(key: str) -> bool:
-        entry = read_json(store, entry_path(key), kinds[key]) if entry_path(key) in cached else None
-        return entry is not None and entry.paths() <= cached.keys()
+        kind, partition = kinds[key]
+        entry = read_json(store, entry_path(key), kind) if entry_path(key) in cached else None
+        if entry is None or not entry.paths() <= cached.keys():
+            return False
+        return has_same_images(store, entry, partition.stages, partition.piece.file)
 
     with ThreadPoolExecutor(IO_THREADS) as threads:
         missing = {key: key for key, done in zip(kinds, threads.map(is_cached, kinds), strict=True) if not done}
@@ -123,12 +127,12 @@ def _not_cached(store: Store, partitions: list[Partition], rebuild: bool) -> lis
 
 def bundle(store: Store, partitions: list[Partition]) -> Iterator[Workload]:
     """Small files share a task, since a task each would cost more than the work."""
-    total = sum(partition.piece.size for partition in partitions)
+    total = Workload(store.root, partitions).work
     enough = min(cutting.PARTITION_BYTES, max(1 << 20, total // 128))
     workload = Workload(store.root, [])
     for partition in partitions:
         workload.partitions.append(partition)
-        if workload.size >= enough or len(workload.partitions) == FILES_PER_WORKLOAD:
+        if workload.work >= enough or len(workload.partitions) == FILES_PER_WORKLOAD:
             yield workload
             workload = Workload(store.root, [])
     if workload.partitions:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from sft_core.config.recipe import Recipe
 from sft_core.pipeline import workers
+from sft_core.pipeline.archives import write_archive
 from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Workload, encode_partitions
@@ -54,7 +55,8 @@ def build(
                 draft = draft_version(plan, select(plan, partitions))
                 if dry_run:
                     return end_dry_run(plan, draft)
-                return publish(plan, draft, workers.map_all(write_shard, draft.shards), force)
+                archived = workers.map_all(write_archive, draft.archives.jobs)
+                return publish(plan, draft, workers.map_all(write_shard, draft.shards), archived, force)
 
     return attempt()
 

@@ -16,6 +16,7 @@ from sft_core.pipeline.survey import survey
 from sft_core.stages.clean import Clean
 from sft_core.stages.encode.pretokenized import Decode
 from sft_core.stages.encode.tokenizer import load_engine
+from sft_core.stages.images import Images
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.files.inputs import Piece
 from sft_core.store.storage import Store
@@ -54,7 +55,10 @@ def _preview_source(source: SourceSetup, count: int, warnings: list[str]) -> Sou
     """More records are judged than shown, unless each takes a call of the user's transform."""
     if source.settings.transform is None:
         source = survey(source, _MOST_RECORDS, (Ingest, Decode, Clean)).source
-        return _first_rows(source, count, warnings)
+        found = _first_rows(source, count, warnings)
+        for stage in (stage for stage in source.stages if isinstance(stage, Images)):
+            stage.revised(found.ledger)  # The survey decodes none.
+        return found
     found = _first_rows(source, count, warnings)
     revised = source.revised(found.ledger)
     return found if revised is source else _preview_source(revised, count, warnings)

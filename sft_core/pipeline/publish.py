@@ -16,6 +16,7 @@ from sft_core.data.hashing import key_of
 from sft_core.errors import SftError
 from sft_core.escapes import escaped
 from sft_core.pipeline import accounts, gates
+from sft_core.pipeline.archives import Archives
 from sft_core.pipeline.losses import Tally, store_ledger, write_ledger
 from sft_core.pipeline.plan import IO_THREADS, Plan
 from sft_core.pipeline.selection import Selection, chosen_rows
@@ -29,6 +30,7 @@ from sft_core.store.manifest import (
     FORMAT_WITH_COLUMNS,
     LATEST,
     Counts,
+    File,
     Input,
     Latest,
     Manifest,
@@ -72,6 +74,7 @@ class Draft:
 
     version: str
     shards: list[ShardJob]
+    archives: Archives
     counts: Counts
     shown_warnings: list[str]
     """Those of the counts, with the values of unused fields."""
@@ -102,8 +105,11 @@ def draft_version(plan: Plan, selection: Selection) -> Draft:
 
 def _draft(plan: Plan, selection: Selection, tally: Tally, ledger: StoredLedger) -> Draft:
     setup = plan.setup
+    archives = Archives(setup.store, selection, plan.inputs.rebuild)
+    if archives.jobs and "images" in setup.recipe.keep:
+        raise SftError('keep: the shards have "images" of their own. Copy yours to another name in a transform.')
     chosen = [
-        {side: list(chosen_rows(selection, number, side == "val")) for side in ("train", "val")}
+        {side: list(map(archives.placed, chosen_rows(selection, number, side == "val"))) for side in ("train", "val")}
         for number in range(len(setup.sources))
     ]
     splits = [{side: SplitCounts.total([p.counts for p in slices]) for side, slices in s.items()} for s in chosen]
@@ -115,11 +121,15 @@ def _draft(plan: Plan, selection: Selection, tally: Tally, ledger: StoredLedger)
     shards = [replace(job, rebuild=plan.inputs.rebuild) for job in shards]
     transforming = sum(cost.seconds for cost in plan.inputs.transform_costs)
     counts, shown = accounts.count(setup, selection, tally, splits), accounts.warnings(setup, selection, tally)
+    counts.images = archives.counts
+    processor = setup.saved_tokenizer.chat_format.processor
+    tokenizer_key = key_of(setup.tokenizer.key, processor.key) if archives.jobs and processor else setup.tokenizer.key
     is_fresh = [partition.is_fresh for partition in selection.partitions if not partition.is_idle]
-    progress.report(progress.Event("shard", total=len(shards)))
+    progress.report(progress.Event("shard", total=len(shards) + len(archives.jobs)))
     return Draft(
-        version=_version(setup.recipe, setup.tokenizer.key, shards, ledger),
+        version=_version(setup.recipe, tokenizer_key, shards, ledger),
         shards=shards,
+        archives=archives,
         counts=counts,
         shown_warnings=[*shown, *counts.warnings[len(shown) :]],
         ledger=ledger,
@@ -136,7 +146,9 @@ def end_dry_run(plan: Plan, draft: Draft) -> Summary:
     return _summary(plan, draft, [], [f"This would not be published, by {failure}" for failure in failures])
 
 
-def publish(plan: Plan, draft: Draft, written: list[Written], force: bool = False) -> Summary:
+def publish(
+    plan: Plan, draft: Draft, written: list[Written], archived: list[File | None], force: bool = False
+) -> Summary:
     setup = plan.setup
     with ThreadPoolExecutor(IO_THREADS) as threads:
         list(threads.map(lambda planned: planned.file.check_unchanged(), plan.files))
@@ -152,6 +164,8 @@ def publish(plan: Plan, draft: Draft, written: list[Written], force: bool = Fals
         tokenizer=setup.tokenizer,
         shards=[item.shard for item in written],
         rejects=draft.ledger.rejects,
+        processor=setup.saved_tokenizer.chat_format.processor if archived else None,
+        archives=draft.archives.finish(archived),
     )
 
     def admit(latest: Latest | None) -> bool:
@@ -216,8 +230,10 @@ def _summary(plan: Plan, draft: Draft, written: list[Written], notes: list[str])
 
 
 def _optional_columns(slices: list[Slice]) -> list[str]:
-    """A cached batch may have its weights for rows that were not chosen."""
+    """A cached batch may have its weights or its images for rows that were not chosen."""
     columns = {name for piece in slices for name in piece.batch.optional_columns}
+    if not any(len(piece.images) for piece in slices):
+        columns.discard("images")
     return sorted(columns if any(piece.has_weights for piece in slices) else columns - {"loss_weights"})
 
 

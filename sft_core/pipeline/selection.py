@@ -58,7 +58,8 @@ def read_keys(plan: Plan, partitions: list[EncodedPartition]) -> Selection:
     contents = CachedContents(setup.store.root, f"tokenizers/{setup.tokenizer.key}/tokenizer.json", partitions)
     records, rows = _records_and_rows(partitions)
     short_answers = rows.select("id", "question", "answer").filter(pl.col("question") != 0)
-    build = Build(contents, [source.name for source in setup.sources], rows.select("targets", "id"), short_answers)
+    names = [source.name for source in setup.sources]
+    build = Build(contents, names, rows.select("targets", "id"), short_answers, _images(partitions))
     return Selection(partitions, records, pl.DataFrame(schema=LOSS), _stages(partitions), build)
 
 
@@ -119,7 +120,8 @@ def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_], trained: 
         own = context[first : first + batch.rows]
         if own[rows].any():
             key += (checksum(own[rows].tobytes()),)
-        yield _slice(partition, batch, {name: keys[name].to_numpy()[rows] for name in _SIZES}, rows, key, own[rows])
+        piece = _slice(partition, batch, {name: keys[name].to_numpy()[rows] for name in _SIZES}, rows, key, own[rows])
+        yield piece._replace(images=partition.images.take(first + rows).values) if partition.images else piece
 
 
 def _slice(
@@ -181,6 +183,15 @@ def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame,
         copies=pl.lit(1, pl.UInt32),
     )
     return records.rechunk(), keys.select("targets", "question", "answer", id=pl.Series(ids))
+
+
+def _images(partitions: list[EncodedPartition]) -> pl.DataFrame:
+    found = [pl.DataFrame(schema={"id": pl.Int64, "image": pl.UInt64})]
+    for partition in partitions:
+        if images := partition.images:
+            numbers = np.repeat(partition.keys["number"].to_numpy().astype(np.int64), np.diff(images.offsets))
+            found.append(pl.DataFrame({"id": numbers + partition.records_before, "image": images.values[:, 0]}))
+    return pl.concat(found)
 
 
 def _stages(partitions: list[EncodedPartition]) -> list[TimedStage]:

@@ -98,7 +98,8 @@ def set_up(
         SourceSetup(str(source.name), source, files, record_stages(stages, recipe, source, tokenizer), warnings)
         for source, (files, warnings) in zip(sources, found, strict=True)
     ]
-    return Setup(recipe, store, own, frame_stages(stages, recipe, sources), info, tokenizer, resolved.warnings)
+    later = frame_stages(stages, recipe, sources, takes_images=resolved.chat_format.processor is not None)
+    return Setup(recipe, store, own, later, info, tokenizer, resolved.warnings)
 
 
 def _save_tokenizer(resolved: ResolvedTokenizer, store: Store) -> TokenizerInfo:

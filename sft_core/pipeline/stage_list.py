@@ -10,6 +10,8 @@ from pydantic_core import to_json
 
 from sft_core.config.recipe import Recipe, Source, with_names
 from sft_core.data.hashing import key_of, sha256
+from sft_core.images.paths import ImageRoot
+from sft_core.images.processor import SavedProcessor
 from sft_core.pipeline import workers
 from sft_core.stages.align import Realign
 from sft_core.stages.base import KeepWords, RecordStage, Stage
@@ -24,6 +26,7 @@ from sft_core.stages.encode.pretokenized import Decode
 from sft_core.stages.encode.tokenizer import SavedTokenizer
 from sft_core.stages.exclude import Exclude, read_exclusions
 from sft_core.stages.frames import FrameStage
+from sft_core.stages.images import Images
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.benchmarks import read_benchmark
 from sft_core.stages.ingest.transform import UserFunction
@@ -35,21 +38,35 @@ from sft_core.stages.weight import Weight
 
 StageList = Sequence[type[Stage]]
 STAGES: StageList = (
-    *(Ingest, Decode, Realign, Clean, Check, KeepWords, Chunk, Encode),
+    *(Ingest, Images, Decode, Realign, Clean, Check, KeepWords, Chunk, Encode),
     *(Split, Leaks, Exclude, Conflicts, Decontaminate, Weight, Dedup, NearDedup, Mix),
 )
 
 
 def record_stages(stages: StageList, recipe: Recipe, source: Source, tokenizer: SavedTokenizer) -> list[RecordStage]:
-    """Two settings name files, and a stage gets each in a form that workers can load."""
+    """Some settings name files, and a stage gets each in a form that workers can load."""
     transform = None if source.transform is None else UserFunction.of(source.transform)
-    settings = dict(recipe) | dict(source) | {"tokenizer": tokenizer, "transform": transform}
+    settings = (
+        dict(recipe)
+        | dict(source)
+        | {"tokenizer": tokenizer, "transform": transform}
+        | _image_settings(source, tokenizer)
+    )
     return [_configure(stage, settings) for stage in stages if issubclass(stage, RecordStage)]
 
 
-def frame_stages(stages: StageList, recipe: Recipe, sources: list[Source]) -> list[FrameStage]:
+def _image_settings(source: Source, tokenizer: SavedTokenizer) -> dict[str, Any]:
+    info = tokenizer.chat_format.processor
+    return {
+        "processor": info and SavedProcessor(info=info, tokenizer_url=tokenizer.url),
+        "image_refusal": tokenizer.chat_format.image_refusal,
+        "image_root": ImageRoot(folder=source.image_root),
+    }
+
+
+def frame_stages(stages: StageList, recipe: Recipe, sources: list[Source], takes_images: bool) -> list[FrameStage]:
     by_source = {name: [getattr(source, name) for source in sources] for name in Source.model_fields}
-    read = partial(read_benchmark, max_reject_fraction=recipe.max_reject_fraction)
+    read = partial(read_benchmark, max_reject_fraction=recipe.max_reject_fraction, takes_images=takes_images)
     benchmarks = [
         workers.submit(read, source)() if source.transform else read(source)  # Users' code runs in workers alone.
         for source in with_names(recipe.decontaminate)
@@ -73,6 +90,8 @@ def code_key() -> str:
     """So that no release is served what another one encoded."""
     root = Path(__file__).parent.parent
     files = [
-        file for layer in ("config", "data", "store", "stages", "pipeline") for file in (root / layer).rglob("*.py")
+        file
+        for layer in ("config", "data", "store", "images", "stages", "pipeline")
+        for file in (root / layer).rglob("*.py")
     ]
     return key_of([sha256(file.read_bytes()) for file in sorted(files)])

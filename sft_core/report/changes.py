@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 
+from sft_core.data.images import HASH, as_keys
 from sft_core.data.secrets import masked
 from sft_core.report.sides import sides_of
 from sft_core.report.spans import Viewer
@@ -45,6 +46,8 @@ def _before_and_after(aspect: Aspect, edit: Edit, viewer: Viewer | None) -> list
     sides = [sides_of(row)[aspect == "rejected answer"] for row in (edit.old, edit.new)]
     if aspect == "label":
         return [side.name for side in sides]
+    if aspect == "image":
+        return [", ".join(name[:8] for name in as_keys(side.row["images"][:, HASH])) for side in sides]
     if aspect == "weight":
         return [side.weights_in_words for side in sides]
     return _excerpts([masked(" ".join(viewer.targets(side.row))) for side in sides]) if viewer else []

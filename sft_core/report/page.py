@@ -1,6 +1,7 @@
 """The HTML report of a dataset."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -10,13 +11,16 @@ import pyarrow.compute as pc
 import yaml
 
 from sft_core.data.hashing import permutation
+from sft_core.data.images import NO_IMAGES, stored_images
 from sft_core.data.rows import Int32
+from sft_core.images.decoding import thumbnail_url
 from sft_core.loader.order import RUN_STEPS
 from sft_core.report.html import claim_page, render_page, write_page
 from sft_core.report.rows import read_rejects, viewer_of
 from sft_core.report.sides import Side, sides_of
 from sft_core.report.spans import Viewer
 from sft_core.report.terminal import describe_overlaps, describe_preferences, describe_weights
+from sft_core.store.archives import read_image
 from sft_core.store.manifest import Manifest, Shard, SplitCounts
 from sft_core.store.rows import StoredRow, has_weights, read_row
 from sft_core.store.shards import read_column
@@ -24,7 +28,7 @@ from sft_core.store.storage import Store
 
 _BINS = 32
 _BATCH = 8
-_EXAMPLES = 3
+_EXAMPLES, _THUMBNAILS = 3, 6
 _SAMPLE_TOKENS = 1200
 _KIND = "Dataset"
 
@@ -51,6 +55,7 @@ def render_report(store: Store, manifest: Manifest) -> str:
         "page.html",
         _KIND,
         manifest.version,
+        has_pictures=manifest.images is not None,
         url=store.root,
         manifest=manifest,
         histograms={name: _histogram(np.concatenate(found), manifest.max_length) for name, found in by_source.items()},
@@ -115,7 +120,30 @@ def _samples(store: Store, manifest: Manifest, lengths: list[Int32]) -> list[dic
                 order = order[read_column(store, shard, "desirable").to_numpy()[order] == label]
             if len(order):
                 rows[shard.source, label] = read_row(store, shard, int(order[len(order) // 2]))
-    return [{"row": row, "sides": [_shown(viewer, side) for side in sides_of(row.tokens)]} for row in rows.values()]
+    return [
+        {
+            "row": row,
+            "thumbnails": _thumbnails(store, row),
+            "sides": [_shown(viewer, side) for side in sides_of(row.tokens)],
+        }
+        for row in [*rows.values(), *_rows_with_images(store, manifest, {row.origin for row in rows.values()})]
+    ]
+
+
+def _rows_with_images(store: Store, manifest: Manifest, shown: set[str]) -> Iterator[StoredRow]:
+    """A few more, from the first shard of each source."""
+    first_shards = {shard.source: shard for shard in reversed(manifest.shards)} if manifest.images else {}
+    for shard in reversed(first_shards.values()):
+        numbers = np.flatnonzero(pc.list_value_length(read_column(store, shard, "images")))
+        rows = (
+            read_row(store, shard, int(n)) for n in np.sort(numbers[permutation(len(numbers), "report")[:_THUMBNAILS]])
+        )
+        yield from (row for row in rows if row.origin not in shown)
+
+
+def _thumbnails(store: Store, row: StoredRow) -> list[str]:
+    images = stored_images(row.tokens.get("images", NO_IMAGES)[:_THUMBNAILS])
+    return [thumbnail_url(read_image(store, image)) for image in images]
 
 
 def _shown(viewer: Viewer, side: Side) -> dict[str, Any]:

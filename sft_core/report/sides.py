@@ -16,7 +16,7 @@ class Side:
     name: str
     """Chosen, rejected, desirable or undesirable. Empty for a row that is just to be learnt."""
     row: Row
-    """Its `input_ids` and `labels`, and any `loss_weights`."""
+    """Its `input_ids` and `labels`, and any `loss_weights` and `images`."""
     shared: int = 0
     """For a rejected side: how many of its first tokens are history that the chosen side has shown."""
 
@@ -40,13 +40,15 @@ class Side:
     @property
     def caption(self) -> str:
         parts = [f"{len(self):,} tokens", f"{np.count_nonzero(self.row['labels'] != IGNORED):,} trained"]
+        if images := len(self.row.get("images", ())):
+            parts.append(f"{images:,} image{'s' * (images > 1)}")
         if self.weights != [1]:
             parts.append(f"{'weight' if len(self.weights) == 1 else 'weights'} {self.weights_in_words}")
         return " · ".join(filter(None, [self.name, ", ".join(parts)]))
 
 
 def sides_of(row: Row) -> list[Side]:
-    own = {name: row[name] for name in (*REQUIRED, "loss_weights") if name in row}
+    own = {name: row[name] for name in (*REQUIRED, "loss_weights", "images") if name in row}
     if "desirable" in row:
         return [Side("desirable" if row["desirable"] else "undesirable", own)]
     if "rejected_input_ids" not in row:

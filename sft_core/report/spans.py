@@ -14,6 +14,7 @@ from sft_core.escapes import escaped
 from sft_core.report.sides import Side
 
 _ODD_SPACES = re.compile(r"^ +| +$| {2,}", re.MULTILINE)
+_LONG_RUN = 4
 
 
 class Span(NamedTuple):
@@ -38,6 +39,13 @@ def printable(text: str) -> str:
     return escaped(masked(text))
 
 
+def _counted(tokens: list[str]) -> Iterator[str]:
+    """A run of one control token, such as the slots of an image, is written once."""
+    for token, run in groupby(tokens):
+        count = len(list(run))
+        yield from [f"{token}×{count:,}"] if count >= _LONG_RUN else [token] * count
+
+
 class Viewer:
     def __init__(self, tokenizer: tokenizers.Tokenizer, template_ids: list[int]) -> None:
         self._tokenizer = tokenizer
@@ -51,7 +59,7 @@ class Viewer:
         for (trained, weight), stretch in groupby(pieces, key=lambda piece: (piece.trained, piece.weight)):
             for control, run in groupby(stretch, key=lambda piece: piece.control):
                 texts = [piece.text for piece in run]
-                for text in texts if control else ["".join(texts)]:
+                for text in _counted(texts) if control else ["".join(texts)]:
                     shown = _ODD_SPACES.sub(lambda match: "·" * len(match[0]), printable(text)).replace("\n", "↵\n")
                     spans.append(Span(shown, trained, control))
             if trained and has_several_weights:

@@ -86,6 +86,8 @@ def show_counts(console: Console, counts: Counts) -> None:
     for label, reasons in (("Rejected", counts.records.rejected), ("Parts dropped", counts.records.dropped_parts)):
         if reasons:
             say(console, ", ".join(f"{count:,} {reason}" for reason, count in reasons.items()), f"{label}: ", "bold")
+    if counts.images:
+        say(console, f"{counts.images.count:,}, with {filesize.decimal(counts.images.size)}", "Images: ", "bold")
     for line in [*describe_preferences(counts.splits), *describe_overlaps(counts)]:
         say(console, line)
     for name, source in counts.sources.items():

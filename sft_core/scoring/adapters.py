@@ -42,7 +42,7 @@ class Adapters:
             compile=False,
         )
         self.job = job = plan_job(url, version, training, Ranks())
-        base = fingerprint_of(job.base, job.base_weights, job.spec, job.memory.dtype, settings.seed)
+        base = fingerprint_of(job.base, job.base_weights, job.spec, job.memory.dtype, settings.seed, job.data.manifest)
         self.key = key_of(base, version, settings.model_dump(exclude={"model", "top"}))
         self._model = build_trained_model(job)
         self.module, self._trained = self._model.module, self._model.trainable.trained()
@@ -59,7 +59,8 @@ class Adapters:
         """From the start."""
         alone = without_prompts(rows.take(range(0, len(rows), _WITHOUT_PROMPT)), empty_prompt)
         columns = {name: np.append(rows[name], alone[name]) for name in REQUIRED}
-        rows, seed = Examples.of(np.append(rows.lengths, alone.lengths), **columns), self.job.settings.seed
+        images, seed = [*rows.images_of_each(), *alone.images_of_each()], self.job.settings.seed
+        rows = Examples.of(np.append(rows.lengths, alone.lengths), **columns).with_images(images)
         order = np.concatenate([permutation(len(rows), seed, epoch) for epoch in range(self._epochs)])
         steps = [order[first : first + _BATCH] for first in range(0, len(order), _BATCH)]
         self.use(self._untrained)

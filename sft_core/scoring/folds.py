@@ -49,7 +49,13 @@ class Folds:
         """The distinct rows of the lowest draws."""
         kept, draws = pa.table({}), np.zeros(0, np.uint64)
         for part in self.parts():
-            table = part.table.select([*REQUIRED, "source", "group"])
+            table = part.table.select(
+                [
+                    *(name for name in (*REQUIRED, "images") if name in example_columns(part.table.schema)),
+                    "source",
+                    "group",
+                ]
+            )
             draws = np.append(draws, keyed_hash(hash_tokens(part.rows), "sample", self.seed))
             places = np.unique(draws, return_index=True)[1][:most]
             draws, kept = draws[places], (pa.concat_tables([kept, table]) if len(kept) else table).take(places)

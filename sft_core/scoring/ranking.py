@@ -18,7 +18,7 @@ from sft_core.data.secrets import masked
 from sft_core.errors import SftError
 from sft_core.evaluation.answers import Answer
 from sft_core.evaluation.local_model import LocalModel
-from sft_core.evaluation.questions import Question
+from sft_core.evaluation.questions import Question, images_before
 from sft_core.scoring.adapters import Adapters
 from sft_core.scoring.evidence import Evidence
 from sft_core.scoring.folds import Folds, Part
@@ -119,7 +119,7 @@ def _candidate(part: Part, row: int, score: float, evidence: Evidence, opinion: 
     if start == 1:  # Plain text has no prompt, so what precedes the surprise stands for one.
         start, length = start + evidence.token, OPENING
         evidence = evidence._replace(token=0)
-    question = Question(ids[:start], ids[start : start + length], texts)
+    question = Question(ids[:start], ids[start : start + length], texts, images_before(examples, start))
     return _Candidate(score, evidence, opinion, question, place, part.split, part.fold[row])
 
 
@@ -149,7 +149,9 @@ def _conflicts(worst: list[_Candidate], folds: Folds) -> Iterator[tuple[int, str
         for row, start, length in np.column_stack(Turns.of(examples)).tolist():
             ids = examples.row(row)["input_ids"].tolist()
             for number in asked.get(tuple(ids[:start]), ()):
-                if ids[start : start + length] != worst[number].question.answer:
+                question = worst[number].question
+                has_same_images = question.images == images_before(examples.take([row]), start)
+                if has_same_images and ids[start : start + length] != question.answer:
                     yield number, table["origin"][row].as_py()
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sft_core.data.examples import Examples
+from sft_core.data.images import POSITION
 from sft_core.data.rows import IGNORED, Int32, Int64, offsets_of
 
 OPENING = 32
@@ -44,7 +45,10 @@ def empty_prompt(rows: Examples) -> Int32:
     prompts = [rows.row(row)["input_ids"][:start] for row, start in places] or [rows["input_ids"][:1]]
     start = os.path.commonprefix([prompt[:_LONGEST_FRAME].tolist() for prompt in prompts])
     end = os.path.commonprefix([prompt[len(start) :][::-1][:_LONGEST_FRAME].tolist() for prompt in prompts])
-    return np.array([*start, *end[::-1]] or prompts[0][-1:], np.int32)
+    images, offsets = rows.images
+    first_tokens = np.repeat(rows.columns["input_ids"].offsets[:-1], np.diff(offsets)) + images[:, POSITION].astype(int)
+    frame = np.array([*start, *end[::-1]] or prompts[0][-1:], np.int32)
+    return frame[~np.isin(frame, rows["input_ids"][first_tokens])]  # With no image, it can have no slot for one.
 
 
 def without_prompts(rows: Examples, prompt: Int32) -> Examples:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from sft_core.data.ledger import Ledger
+from sft_core.store.remote import Access
 
 FILTERED = "filtered"
 """The reason of a record that the user asked to leave out."""
@@ -37,6 +38,10 @@ class RecordStage(Stage):
 
         It raises SftError for a setting that does not suit the data. What it learns goes into a field of the result.
         """
+        return self
+
+    def for_file(self, url: str, access: Access) -> Self:
+        """Called before `run`, for a stage that reads what lies beside the file."""
         return self
 
     def revised(self, totals: Ledger) -> Self:

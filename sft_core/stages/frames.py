@@ -40,6 +40,8 @@ class Build:
     """For each row, the `id` of its record and the hashes of its `targets`."""
     short_answers: pl.DataFrame
     """For each row that has one, the `id` of its record, and the hashes of the `question` and the `answer`."""
+    images: pl.DataFrame
+    """For each image of a row, the `id` of its record and half the hash of the `image`."""
     trained_targets: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
     """Those that validation rows have as context only."""
     warnings: list[str] = field(default_factory=list)

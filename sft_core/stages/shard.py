@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from sft_core import progress
 from sft_core.data.hashing import key_of
+from sft_core.data.images import NO_IMAGES, ImageValues
 from sft_core.data.rows import Int32
 from sft_core.data.schema import examples_of, with_examples, with_optional_columns, with_origin
 from sft_core.data.targets import with_context
@@ -41,6 +42,8 @@ class Slice(NamedTuple):
     """Names their content."""
     context: Int32
     """[rows]: how many of its first trained tokens each has as context instead."""
+    images: ImageValues = NO_IMAGES
+    """Those of the rows, end to end. For a shard, they say where each is stored."""
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,13 @@ def write_shard(job: ShardJob) -> Written:
     """Write a shard, unless it is there and as it was written."""
     store, path, started = Store(job.out), f"cache/{job.key}.shard", time.perf_counter()
     note = None if job.rebuild else read_json(store, path, ShardNote)
-    if note is None or not _is_as_written(store, note):
+    if note is None or not remote.has_fingerprint(store.url(note.shard.path), note.fingerprint):
         hashes = []
 
         def tables() -> Iterator[pa.Table]:
-            for table in (table for piece in job.slices for table in read_slice(store, piece)):
+            for table in (
+                table for piece in job.slices for table in _with_stored_images(read_slice(store, piece), piece.images)
+            ):
                 hashes.append(hash_rows(examples_of(table)))
                 yield with_optional_columns(table, job.optional_columns)
 
@@ -115,8 +120,10 @@ def read_slice(store: Store, piece: Slice) -> Iterator[pa.Table]:
         yield from (table.slice(int(run[0]), len(run)) for run in runs)
 
 
-def _is_as_written(store: Store, note: ShardNote) -> bool:
-    try:
-        return remote.fingerprint(store.url(note.shard.path)) == note.fingerprint
-    except FileNotFoundError:
-        return False
+def _with_stored_images(tables: Iterator[pa.Table], images: ImageValues) -> Iterator[pa.Table]:
+    for table in tables:
+        if len(images):
+            examples = examples_of(table)
+            own, images = np.split(images, [len(examples.images.values)])
+            table = with_examples(table, examples.with_columns(images=own))
+        yield table

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from sft_core.data.examples import COLUMNS, Ragged
 from sft_core.data.hashing import checksum
+from sft_core.data.images import NO_IMAGES
 from sft_core.data.ledger import Ledger
 from sft_core.data.marked import TOKENS, compact, expand
 from sft_core.data.rows import Int32, offsets_of
@@ -51,7 +52,15 @@ class CachedBatch(NamedTuple):
     further_columns: list[str]
 
 
-class CacheEntry(BaseModel):
+class PartitionEntry(BaseModel):
+    image_stamps: Blob | None = None
+    """A table of the ledger's."""
+
+    def paths(self) -> set[str]:
+        return {self.image_stamps.path} if self.image_stamps else set()
+
+
+class CacheEntry(PartitionEntry):
     ledger: Ledger
     """Without its losses, which can be many."""
     batches: list[CachedBatch]
@@ -60,17 +69,19 @@ class CacheEntry(BaseModel):
     losses: list[Blob]
     """Each is of later records than the one before."""
     stages: list[TimedStage]
+    image_sources: Blob | None = None
+    """A table of where the bytes of each image can be read."""
 
     def paths(self) -> set[str]:
         blobs = [blob for b in self.batches for blob in (b.tokens, *b.optional_columns.values(), b.other_columns)]
-        return {blob.path for blob in (*blobs, self.keys, *self.losses)}
+        return super().paths() | {blob.path for blob in (*blobs, self.keys, *self.losses, self.image_sources) if blob}
 
 
-class WordsEntry(BaseModel):
+class WordsEntry(PartitionEntry):
     batches: list[Blob]
 
     def paths(self) -> set[str]:
-        return {blob.path for blob in self.batches}
+        return super().paths() | {blob.path for blob in self.batches}
 
 
 class LastPartitions(BaseModel):
@@ -187,6 +198,21 @@ def read_batch(store: Store, batch: CachedBatch, rows: Int32 | None = None) -> p
     if rows is not None:
         table, columns = table.take(rows), {name: column.take(rows) for name, column in columns.items()}
     return with_examples(table, expand(columns))
+
+
+def read_images(store: Store, entry: CacheEntry) -> Ragged | None:
+    """Those of each row of a partition, without its tokens. None if no row has any."""
+    if not any("images" in batch.optional_columns for batch in entry.batches):
+        return None
+    values, counts = [NO_IMAGES], []
+    for batch in entry.batches:
+        blob = batch.optional_columns.get("images")
+        own = (
+            from_arrow(read_table(store, blob)["images"]) if blob else Ragged(NO_IMAGES, np.zeros(batch.rows + 1, int))
+        )
+        values.append(own.values)
+        counts.append(np.diff(own.offsets))
+    return Ragged(np.concatenate(values), offsets_of(np.concatenate(counts)))
 
 
 def read_tokens(store: Store, blob: Blob) -> Int32:

@@ -17,7 +17,7 @@ from sft_core.store.rows import read_row
 from sft_core.store.shards import read_examples, read_footer
 from sft_core.store.storage import Store
 
-Aspect = Literal["weight", "label", "rejected answer", "chosen answer", "preference"]
+Aspect = Literal["weight", "label", "rejected answer", "chosen answer", "preference", "image"]
 """What an edit changes. The preference is which of the same two answers is the chosen one."""
 _EXAMPLES, _THREADS = 3, 4
 _NO_LABEL = 2
@@ -51,12 +51,14 @@ class _Keys(NamedTuple):
     row: Hashes
     """With `shard`, its place."""
     tokens: Hashes
-    """The hash of its ids and its mask."""
+    """The hash of its ids, its mask and its images."""
     weighted: Hashes
     """The hash of those and its weights."""
     rejected: Hashes
     """As `tokens`, of its rejected side. 0 with none."""
     label: Hashes
+    text: Hashes
+    """For a row with images: the hash of its ids and its mask without them. Else 0."""
 
 
 def find_edits(store: Store, removed: Changed, added: Changed) -> dict[Aspect, Edits]:
@@ -98,6 +100,7 @@ def _edits(old: _Keys, new: _Keys) -> Iterator[tuple[Aspect, Int64, Int64]]:
     }
     yield from ((aspect, before[differs], after[differs]) for aspect, differs in aspects.items())
     yield "chosen answer", *match(old.rejected, new.rejected)
+    yield "image", *match(old.text, new.text)
 
 
 def _in_order(first: Hashes, second: Hashes) -> Hashes:
@@ -139,11 +142,15 @@ def _keys(store: Store, changed: Changed) -> _Keys:
 
 
 def _hashes(examples: Examples) -> Hashes:
-    """[4, rows]: the last fields of `_Keys`."""
+    """[5, rows]: the last fields of `_Keys`."""
 
     def of(*names: str) -> Hashes:
         return hash_rows(Examples({name: examples.columns[name] for name in names if name in examples.columns}))
 
-    rejected = hash_rows(examples.rejected) if examples.are_pairs else np.zeros(len(examples), np.uint64)
+    rejected = np.zeros(len(examples), np.uint64)
+    if examples.are_pairs:
+        rejected = hash_rows(examples.rejected.with_images(examples.images_of_each()))
     labels = examples["desirable"] if "desirable" in examples.columns else np.full(len(examples), _NO_LABEL)
-    return np.vstack([of(*REQUIRED), of(*REQUIRED, "loss_weights"), rejected, labels.astype(np.uint64)])
+    tokens, weighted = of(*REQUIRED, "images"), of(*REQUIRED, "images", "loss_weights")
+    text = of(*REQUIRED) * (np.diff(examples.images.offsets) > 0)
+    return np.vstack([tokens, weighted, rejected, labels.astype(np.uint64), text])

@@ -12,6 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from sft_core.data.examples import Examples
+from sft_core.data.images import HASH
 from sft_core.data.schema import examples_of
 from sft_core.errors import SftError
 from sft_core.store.cache import CacheEntry, entry_path, read_batch, read_json, read_table
@@ -31,7 +32,10 @@ def hash_ids(examples: Examples) -> Hashes:
     """Not of the labels, which may differ with the side that a row is on."""
     rows = map(examples.row, range(len(examples)))
     sides = ([row[name].tobytes() for name in ("input_ids", "rejected_input_ids") if name in row] for row in rows)
-    return np.array([xxh3_64_intdigest(b"|".join(ids)) for ids in sides], np.uint64)
+    images = (images[:, HASH].tobytes() for images in examples.images_of_each())
+    return np.array(
+        [xxh3_64_intdigest(b"|".join(ids) + own) for ids, own in zip(sides, images, strict=True)], np.uint64
+    )
 
 
 def identities_of(store: Store, manifest: Manifest, rows: Sequence[PlacedRow]) -> list[str]:

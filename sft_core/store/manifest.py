@@ -147,6 +147,13 @@ class BenchmarkCounts(BaseModel):
     examples: list[Comparison]
 
 
+class ImageCounts(BaseModel):
+    count: int
+    """Of distinct images."""
+    size: int
+    """In bytes."""
+
+
 class Counts(BaseModel):
     records: RecordCounts
     splits: dict[str, SplitCounts]
@@ -162,6 +169,7 @@ class Counts(BaseModel):
     benchmarks: dict[str, BenchmarkCounts] = {}
     near_duplicates: list[Comparison] = []
     """The largest groups."""
+    images: ImageCounts | None = Field(default=None, exclude_if=lambda counts: counts is None)
 
 
 class Input(BaseModel):
@@ -184,6 +192,26 @@ class TokenizerInfo(BaseModel):
     """Those that the original vocabulary lacked."""
 
 
+class ProcessorInfo(BaseModel):
+    """All that makes a model's processor again, beside the tokenizer."""
+
+    key: str
+    """A hash of the model's files and `image_kwargs`."""
+    name: str
+    """Of its class in transformers."""
+    options: dict[str, Any]
+    image_processor: dict[str, Any]
+    """The settings of that, with `image_kwargs` applied."""
+    image_kwargs: list[str]
+    """The names of those that the recipe set."""
+    image_token: str
+    """What a chat template writes for an image."""
+    slot_ids: list[int]
+    """The tokens that the model replaces by an image's features."""
+    chat_template: str | None = None
+    """The processor's own, where the tokenizer's cannot write an image."""
+
+
 class Manifest(Counts):
     format: int = FORMAT
     version: str
@@ -196,9 +224,12 @@ class Manifest(Counts):
     tokenizer: TokenizerInfo
     shards: list[Shard]
     rejects: File
+    processor: ProcessorInfo | None = Field(default=None, exclude_if=lambda processor: processor is None)
+    archives: list[File] = Field(default=[], exclude_if=lambda archives: not archives)
+    """With `processor`, only where some row has an image."""
 
     def files(self) -> list[File]:
-        return [*self.shards, *self.tokenizer.files, self.rejects]
+        return [*self.shards, *self.archives, *self.tokenizer.files, self.rejects]
 
     @field_validator("sources")
     @classmethod

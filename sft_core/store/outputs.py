@@ -18,6 +18,7 @@ from sft_core.store.sealed import seal
 from sft_core.store.storage import Store
 
 FORCE = "Name another place, or pass --force to overwrite it."
+_LONGEST_SIGNATURE = 1024
 
 
 class Receipt(BaseModel):
@@ -26,17 +27,16 @@ class Receipt(BaseModel):
 
 
 def claim(
-    store: Store, names: Iterable[str], remedy: str = FORCE, *, signature: bytes = b"", receipt: str | None = None
+    store: Store, names: Iterable[str], remedy: str = FORCE, *, signature: bytes | tuple[bytes, ...] = (), receipt: str | None = None
 ) -> None:
-    """Raise SftError unless each file is absent, empty or ours. Call it before any work."""
+    """Raise SftError unless each file is absent, empty or ours. Ours start with a `signature`. Call it before any work."""
     known = _read_receipt(store, receipt).files if receipt else []
     for name in names:
         try:
-            start = store.read(name, 0, max(1, len(signature)))
+            start = store.read(name, 0, _LONGEST_SIGNATURE)
         except FileNotFoundError:
             continue
-        is_signed = bool(signature) and start == signature
-        if start and not is_signed and all(problem_of(store, file) for file in known if file.path == name):
+        if start and not start.startswith(signature) and all(problem_of(store, file) for file in known if file.path == name):
             raise SftError(f"{store.url(name)} is there already, and is not as this command wrote it. {remedy}")
 
 

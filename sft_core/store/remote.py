@@ -198,6 +198,13 @@ def fingerprint(url: str, known_stamp: str | None = None) -> str:
     return attempt(url, digest)
 
 
+def has_fingerprint(url: str, expected: str) -> bool:
+    try:
+        return fingerprint(url) == expected
+    except FileNotFoundError:
+        return False
+
+
 class RangeFile(io.RawIOBase):
     """A seekable file that fetches exactly the bytes asked for.
 

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from sft_core.data.examples import COLUMNS, REQUIRED, Examples
 from sft_core.data.hashing import keyed_hash
+from sft_core.data.images import CONTENT
 from sft_core.data.marked import TOKENS, compact
 from sft_core.store.manifest import Shard
 from sft_core.store.sealed import seal_bytes, unseal_bytes
@@ -27,7 +28,7 @@ def hash_rows(examples: Examples) -> Hashes:
     view = tokens.data
     hashes = [xxh3_64_intdigest(view[start:end]) for start, end in pairwise(offsets.tolist())]
     for name, (values, offsets) in columns.items():
-        default = COLUMNS[name].default
+        default, values = COLUMNS[name].default, values[:, CONTENT] if name == "images" else values
         for row, (start, end) in enumerate(pairwise(offsets.tolist())):
             if default is None or (values[start:end] != default).any():
                 hashes[row] = xxh3_64_intdigest(name.encode() + values[start:end].tobytes(), seed=hashes[row])
@@ -35,8 +36,8 @@ def hash_rows(examples: Examples) -> Hashes:
 
 
 def hash_tokens(rows: Examples) -> Hashes:
-    """Of each row's ids and labels alone, which is all that a model's score of it depends on."""
-    return hash_rows(Examples({name: rows.columns[name] for name in REQUIRED}))
+    """Of each row's ids, labels and images alone, which is all that a model's score of it depends on."""
+    return hash_rows(Examples({name: rows.columns[name] for name in (*REQUIRED, "images") if name in rows.columns}))
 
 
 def group_numbers(groups: pa.ChunkedArray) -> Hashes:

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 
 from sft_core.data.hashing import KEY_PATTERN
+from sft_core.data.images import archive_path
 from sft_core.errors import DamagedError, DiskFullError, SftError
 from sft_core.store.cache import LAST_PARTITIONS, LastPartitions, key_of_file, read_json
 from sft_core.store.lease import Lease, lease, live_leases
@@ -34,9 +35,10 @@ from sft_core.store.versions import begin_collection
 _OURS = {
     "manifests": rf"{VERSION_PATTERN}\.json",  # First, so that an interrupted run leaves no version with files missing.
     "shards": rf"{KEY_PATTERN}\.parquet",
+    "images": rf"{KEY_PATTERN}\.tar",
     "rejects": rf"{KEY_PATTERN}\.jsonl",
     "tokenizers": rf"{KEY_PATTERN}/(tokenizer\.json|tokenizer_config\.json|.*\.jinja|{TEMPORARY_PATTERN})",
-    "cache": rf"{KEY_PATTERN}\.(json|shard|hashes|\d+)",
+    "cache": rf"{KEY_PATTERN}\.(json|shard|archive|hashes|\d+)",
     "leases": rf"(build|gc|read)-{KEY_PATTERN}\.json",
 }
 
@@ -153,6 +155,8 @@ def _needs_of(store: Store, kept: list[Manifest]) -> Callable[[str], bool]:
         if name.endswith(".shard"):
             note = read_json(store, name, ShardNote)
             return note is not None and note.shard.path in files
+        if name.endswith(".archive"):
+            return archive_path(key_of_file(name)) in files
         return name in files or key_of_file(name) in partitions
 
     return is_needed

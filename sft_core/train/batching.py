@@ -18,9 +18,11 @@ import torch
 from numpy.typing import NDArray
 
 from sft_core.data.examples import COLUMNS, Examples, Per
+from sft_core.data.images import POSITION, ImageValues
 from sft_core.data.model_rows import rows_of, target_weights
 from sft_core.data.packing import pack
 from sft_core.data.rows import Int32, Int64, gather, offsets_of
+from sft_core.images.reader import Decoded
 from sft_core.loader.batches import Items
 from sft_core.train import prefixes
 
@@ -88,6 +90,10 @@ class PackedBatch:
     """They stay on the host."""
     shared: Int64
     """[rows]: how many of the first tokens of each are another's."""
+    images: ImageValues
+    """Those whose tokens the pass computes, in the order of those."""
+    decoded: Decoded
+    """Their pixels, as far as they were made ahead. They stay on the host until the pass."""
 
     def to(self, device: torch.device) -> "PackedBatch":
         """Queue a copy to the device, and return at once."""
@@ -105,7 +111,7 @@ class PackedBatch:
 
 def microbatches(items: Items, layout: Layout) -> list[PackedBatch]:
     """A rank's share of a step, on the CPU."""
-    return [lay_out(items.examples.take(examples), layout) for examples in split(items, layout)]
+    return [lay_out(items.examples.take(examples), layout, items.decoded) for examples in split(items, layout)]
 
 
 def split(items: Items, layout: Layout) -> Iterator[Int64]:
@@ -138,7 +144,7 @@ def _group_for_padding(lengths: Int32, tokens: int) -> list[list[int]]:
     return groups
 
 
-def lay_out(examples: Examples, layout: Layout) -> PackedBatch:
+def lay_out(examples: Examples, layout: Layout, decoded: Decoded | None = None) -> PackedBatch:
     """One microbatch, on the CPU."""
     rows = rows_of(examples)
     lengths, offsets = rows.lengths, offsets_of(rows.lengths)
@@ -168,8 +174,10 @@ def lay_out(examples: Examples, layout: Layout) -> PackedBatch:
     tree = Tree(*map(torch.from_numpy, (key_places, key_bounds.astype(np.int32), prediction_of)))
     columns = {
         name: torch.tensor(rows[name][trained] if COLUMNS[name].per is Per.TOKEN else rows[name])
-        for name in rows.optional.keys() - {"loss_weights"}
+        for name in rows.optional.keys() - {"loss_weights", "images"}
     }
+    in_order = rows.images.take(trie.order)
+    is_own = in_order.values[:, POSITION] >= np.repeat(trie.shared, np.diff(in_order.offsets))
     return PackedBatch(
         input_ids=placed(rows["input_ids"], layout.pad_id),
         position_ids=placed(positions, 0),
@@ -185,6 +193,8 @@ def lay_out(examples: Examples, layout: Layout) -> PackedBatch:
         example_count=len(examples),
         rows=rows,
         shared=trie.shared[back_in_order],
+        images=in_order.values[is_own],
+        decoded=decoded or {},
     )
 
 

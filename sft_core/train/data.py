@@ -5,11 +5,13 @@ import math
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sft_core.config.training import Training
 from sft_core.data.model_rows import chosen_sides
 from sft_core.errors import SftError
+from sft_core.images.reader import ImageReader
 from sft_core.loader.batches import Batches, Items
 from sft_core.loader.cache import ExtraColumns
 from sft_core.loader.dataset import Dataset, example_loader
@@ -40,6 +42,10 @@ class TrainingData:
         """After `step` steps. The loader itself has read further."""
         epoch, place = self.position(step)
         return self.train.state_dict() | {"epoch": epoch, "step": place}
+
+    @property
+    def images(self) -> ImageReader | None:
+        return ImageReader.of(self.store, self.manifest)
 
     @property
     def epochs(self) -> float:
@@ -73,7 +79,8 @@ def open_data(
             f"--global-batch-size {global_batch_size} cannot be shared by {ranks.count} processes. "
             "Use a multiple of that."
         )
-    view = _chosen_sides if manifest.kind == "pairs" and settings.objective == "sft" else None
+    images = ImageReader.of(store, manifest)
+    view = partial(_view, manifest.kind == "pairs" and settings.objective == "sft", images)
     train = example_loader(
         Dataset(store, manifest),
         "train",
@@ -98,8 +105,10 @@ def open_data(
     return TrainingData(store, manifest, train, val, global_batch_size, steps, dropped)
 
 
-def _chosen_sides(items: Items) -> Items:
-    return Items(chosen_sides(items.examples), items.sizes)
+def _view(only_chosen: bool, images: ImageReader | None, items: Items) -> Items:
+    """This runs in the loader's workers, or else in the thread that reads ahead of the step."""
+    examples = chosen_sides(items.examples) if only_chosen else items.examples
+    return Items(examples, items.sizes, images.decode_each(examples.images.values, {}) if images else {})
 
 
 def _ignore_sigterm(worker: int) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from sft_core.data.hashing import checksum, key_of
 from sft_core.errors import SftError
+from sft_core.images.reader import ImageReader
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
 from sft_core.train.checkpoint.state import BaseWeights
@@ -18,6 +19,7 @@ from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.loss_module import LossModule
 from sft_core.train.model.positions import check_positions
 from sft_core.train.model.spec import ModelSpec
+from sft_core.train.model.vision import check_takes_images
 from sft_core.train.model.vocabulary import Vocabulary, compare_tokens, size_to_grow_to
 from sft_core.train.scorer import Scorer
 
@@ -31,12 +33,15 @@ def identify(base: PretrainedModel, ranks: Ranks) -> BaseWeights:
     return BaseWeights(commit=base.commit(), fingerprint=fingerprint)
 
 
-def fingerprint_of(base: PretrainedModel, weights: BaseWeights, spec: ModelSpec, dtype: torch.dtype, seed: int) -> str:
+def fingerprint_of(
+    base: PretrainedModel, weights: BaseWeights, spec: ModelSpec, dtype: torch.dtype, seed: int, manifest: Manifest
+) -> str:
     """Of all that decides a model's outputs before it is trained. Its name does not, and nor does a new adapter."""
     config = checksum(Path(str(base.find_file("config.json"))).read_bytes())
     precision = str(dtype), str(spec.base_dtype(dtype)), spec.load_in_4bit
     new_embeddings = spec.vocab_size and (spec.vocab_size, seed)
-    return key_of(weights.fingerprint or weights.commit, config, base.config_overrides, precision, new_embeddings)
+    own = weights.fingerprint or weights.commit, config, base.config_overrides, precision, new_embeddings
+    return key_of(*own, manifest.processor.key) if manifest.processor else key_of(*own)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class FrozenModel:
     dtype: torch.dtype
     manifest: Manifest
     ranks: Ranks
+    images: ImageReader | None
 
     @classmethod
     def plan(
@@ -62,17 +68,19 @@ class FrozenModel:
         load_in_4bit: bool = False,
     ) -> "FrozenModel":
         """Stops if the model cannot take the dataset's rows. All ranks call this together."""
-        vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
+        skeleton = base.skeleton(torch.float32)
+        check_takes_images(base, skeleton, manifest)
+        vocabulary = compare_tokens(base, skeleton, manifest, tokenizer)
         check_positions(base.name, base.config, manifest.longest_row)
         spec = ModelSpec(
             master_weights="bf16" if dtype == torch.bfloat16 else "fp32",
             vocab_size=size_to_grow_to(vocabulary, store, manifest, ranks),
             load_in_4bit=load_in_4bit,
         )
-        return cls(base, vocabulary, spec, dtype, manifest, ranks)
+        return cls(base, vocabulary, spec, dtype, manifest, ranks, ImageReader.of(store, manifest))
 
     def fingerprint(self, weights: BaseWeights) -> str:
-        return fingerprint_of(self.base, weights, self.spec, self.dtype, seed=0)
+        return fingerprint_of(self.base, weights, self.spec, self.dtype, 0, self.manifest)
 
     def checked_top_k(self, top_k: int) -> int:
         """At most the whole vocabulary."""
@@ -88,7 +96,10 @@ class FrozenModel:
 
     def load(self, sharded: bool = False) -> LossModule:
         try:
-            return build_model(self.base, self.spec, self.ranks, self.dtype, sharded=sharded, frozen=True).module.eval()
+            built = build_model(
+                self.base, self.spec, self.ranks, self.dtype, sharded=sharded, frozen=True, images=self.images
+            )
+            return built.module.eval()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

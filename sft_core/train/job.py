@@ -32,6 +32,7 @@ from sft_core.train.model.positions import check_positions
 from sft_core.train.model.precision import compute_dtype
 from sft_core.train.model.size import ModelSize
 from sft_core.train.model.spec import ModelSpec
+from sft_core.train.model.vision import check_takes_images
 from sft_core.train.model.vocabulary import (
     Vocabulary,
     compare_tokens,
@@ -129,7 +130,11 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
 
     objective = objective_name(settings, manifest.kind)
     _check_supported(base, settings, ranks.device)
-    vocabulary = compare_tokens(base, base.skeleton(torch.float32), manifest, tokenizer)
+    untouched = base.skeleton(torch.float32)
+    check_takes_images(base, untouched, manifest)
+    if settings.train_vision and not manifest.processor:
+        raise SftError(f"train_vision trains the image tower, and {store.root} has no images. Leave it out.")
+    vocabulary = compare_tokens(base, untouched, manifest, tokenizer)
     checkpoint = found.read(vocabulary) if found else None
     steps_done, place = (checkpoint.step, checkpoint.loader) if checkpoint else (0, None)
     data = open_data(store, manifest, settings, ranks, steps_done, place)
@@ -145,7 +150,7 @@ def plan_job(url: str, version: str | None, settings: Training, ranks: Ranks, dr
         check_positions(base.name, base.config, manifest.longest_row)
         size = size_to_grow_to(vocabulary, store, manifest, ranks)
         rows = rows_for_lora(vocabulary, base, bool(size), read_weights=not dry_run) if settings.lora_rank else []
-        spec = ModelSpec.of(settings, rows, size)
+        spec = ModelSpec.of(settings, rows, size, has_images=manifest.processor is not None)
     base = dataclasses.replace(base, as_causal_lm=spec.as_causal_lm)
 
     skeleton = make_trainable(base.skeleton(torch.float32), base, spec)
@@ -208,7 +213,7 @@ def _memory_model(
     ranks: Ranks,
     kept: Choices | None,
 ) -> MemoryModel:
-    size, manifest, device = ModelSize.of(skeleton), data.manifest, ranks.device
+    size, manifest, device = ModelSize.of(skeleton, spec.vision != "frozen"), data.manifest, ranks.device
     dtype = torch.bfloat16 if spec.master_weights == "bf16" else compute_dtype(settings.precision, device)
     paths = usual_paths(base, dtype, device)
     if settings.compile != "auto":
@@ -290,7 +295,9 @@ def _check_supported(base: PretrainedModel, settings: Training, device: torch.de
 
 def serving_notes(base: PretrainedModel, spec: ModelSpec, vocabulary: Vocabulary) -> Iterator[str]:
     """Why the base with the adapter would not serve as the merged model does."""
-    if spec.lora and (spec.lora.token_ids or spec.vocab_size):
+    if spec.lora and spec.vision != "frozen":
+        yield "The adapter holds the whole projector too, which only peft loads, so serve the merged model."
+    elif spec.lora and (spec.lora.token_ids or spec.vocab_size):
         yield (
             "LoRA also trains the embeddings of special tokens, since the base has not learnt them all. "
             "llama.cpp and vLLM load no such adapter, so serve the merged model."

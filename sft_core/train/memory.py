@@ -177,6 +177,8 @@ class MemoryModel:
             numbers *= 1.25
         recomputed = plan.recomputed_blocks
         kept = (size.blocks - recomputed + 1 + bool(recomputed)) * numbers + recomputed * size.hidden
+        # Any token may be an image's. A frozen tower keeps nothing, and a recomputed one about a block's input.
+        kept += size.tower_block * (1 + self.settings.train_vision * size.tower_blocks / (16 if recomputed else 1))
         return kept * (4 if self.dtype == torch.float32 else 2.5)  # Norms stay in fp32.
 
     def _logit_bytes(self, tokens: int) -> int:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.data.examples import Examples
+from sft_core.data.images import POSITION
 from sft_core.data.packing import pack
 from sft_core.data.rows import Int32, Int64, offsets_of
 
@@ -71,12 +72,19 @@ def group(examples: Examples, tokens: int, tree_tokens: int) -> list[list[int]]:
     return [[example for tree in together for example in trees[tree][0]] for together in passes]
 
 
-def _tokens(rows: Examples) -> list[Int32]:
+def _tokens(rows: Examples) -> list[NDArray[np.integer]]:
+    """Any two images have the same ids. So an image's first is replaced by its hash, where rows with two then part."""
     ids, offsets = rows.columns["input_ids"]
+    images, of_rows = rows.images
+    if len(images):
+        ids = ids.astype(np.int64)
+        ids[np.repeat(offsets[:-1], np.diff(of_rows)) + images[:, POSITION].astype(np.int64)] = images[:, 0].astype(
+            np.int64
+        )
     return np.split(ids, offsets[1:-1])
 
 
-def _common(first: Int32, second: Int32) -> int:
+def _common(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     most = min(len(first), len(second) - 1)
     differs = np.flatnonzero(first[:most] != second[:most])
     count = int(differs[0]) if len(differs) else most
@@ -87,7 +95,7 @@ def _sizes(examples: Examples) -> Int64:
     """The tokens that each example takes in a pass of its own."""
     if not examples.are_pairs:
         return examples.lengths.astype(np.int64)
-    rejected = examples.rejected
+    rejected = examples.rejected.with_images(examples.images_of_each())
     shared = np.array(list(map(_common, _tokens(examples), _tokens(rejected))))
     return np.asarray(np.ceil(examples.lengths + rejected.lengths - shared * (1 - _KEYS)), np.int64)
 

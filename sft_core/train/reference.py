@@ -26,7 +26,7 @@ from sft_core.train.scorer import Scorer
 def add_reference(job: Job, objective: Preference, scorer: Scorer) -> None:
     """From here on, the job's examples come with the reference's scores. All ranks call this together."""
     data = job.data
-    model = fingerprint_of(job.base, job.base_weights, job.spec, job.memory.dtype, job.settings.seed)
+    model = fingerprint_of(job.base, job.base_weights, job.spec, job.memory.dtype, job.settings.seed, data.manifest)
     scores = Scores([data.store, job.out], model, top_k=0)
     wanted = data.rows_of_the_run()._replace(view=objective.as_pairs)
     scores = score_missing(wanted, scores, lambda: scorer, job.ranks).scores

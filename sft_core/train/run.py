@@ -50,6 +50,7 @@ def run_job(job: Job) -> TrainResult:
         if ranks.is_first:
             export.write_base_files()
             export.write_tokenizer(job.tokenizer, job.data.manifest.tokenizer.stop_ids)
+            export.write_processor(job.data.manifest.processor)
             check_out(settings, also=export.needed_files())  # A model may bring files of any name.
             write_trained_rows(
                 job.out, job.data.store, job.data.manifest, job.base, lambda note: ranks.report(message=note)
@@ -110,7 +111,15 @@ def build_trained_model(job: Job) -> BuiltModel:
     is_sharded = settings.sharding == "fsdp"
     own_dropout = not job.has_reference  # With it, a model would differ from its reference before it has learnt.
     return build_model(
-        job.base, job.spec, job.ranks, memory.dtype, memory.paths, is_sharded, settings.seed, own_dropout=own_dropout
+        job.base,
+        job.spec,
+        job.ranks,
+        memory.dtype,
+        memory.paths,
+        is_sharded,
+        settings.seed,
+        own_dropout=own_dropout,
+        images=job.data.images,
     )
 
 

@@ -51,6 +51,7 @@ class Trainer:
         self._job, self._settings, self._ranks = job, job.settings, job.ranks
         self._module, self._wrapped, self._objective = model.module, model.wrapped, objective
         self.trained = model.trainable.trained()
+        self._for_images = model.trainable.for_images()
         self.optimizer = make_optimizer(self.trained, job.settings.weight_decay)
         self.steps_done = 0
         self._has_diverged = torch.zeros((), device=job.ranks.device)
@@ -70,6 +71,8 @@ class Trainer:
         scale = ranks.count / count  # Ranks' gradients are averaged.
         objective = self._objective_over(lambda: [batch])
         sums = self.runner.in_memory(batch, lambda passes: self.forward_backward(passes, scale, objective))
+        for parameter in self._for_images:  # Or in a step with no image, one rank would skip what several update.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         sums = ranks.sum_on_device(sums)
         loss = sums[0] / count
         limit = self._settings.max_grad_norm or math.inf
@@ -214,7 +217,9 @@ class Trainer:
         origins = [origin for found in data.train.origins(*data.position(step - 1)) for origin in found]
         # One at a time, since a NaN may spread to all rows of a pass.
         layout = self._module.layout()
-        alone = [lay_out(items.examples.take([row]), layout).to(ranks.device) for row in range(len(origins))]
+        alone = [
+            lay_out(items.examples.take([row]), layout, items.decoded).to(ranks.device) for row in range(len(origins))
+        ]
         losses = without_gradients(self._module, SFT, parallel.in_step_with_others(alone, self._module, ranks))
         bad = [origin for origin, loss in zip(origins, losses, strict=False) if not loss.objective.isfinite()]
         everyone = ranks.gather((bad, origins))

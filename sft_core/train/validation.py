@@ -14,19 +14,19 @@ from sft_core.train.distributed import Ranks
 from sft_core.train.model.loss_module import Losses, LossModule
 from sft_core.train.objectives import Objective
 
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE, _ROWS_WITH_IMAGES_AT_ONCE = 64, 8
 
 
 def validation_loaders(
-    store: Store, manifest: Manifest, ranks: Ranks, view: Callable[[Items], Items] | None
+    store: Store, manifest: Manifest, ranks: Ranks, view: Callable[[Items], Items]
 ) -> dict[str, Loader]:
     """One for each source that has validation rows."""
-    loaders = {}
+    loaders, size = {}, _ROWS_WITH_IMAGES_AT_ONCE if manifest.processor else _ROWS_AT_ONCE
     for source in manifest.sources:
         if shards := [shard for shard in manifest.shards if (shard.source, shard.split) == (source, "val")]:
             dataset = Dataset(store, manifest.model_copy(update={"shards": shards}))
             loaders[source] = example_loader(
-                dataset, "val", batch_size=_ROWS_AT_ONCE, rank=ranks.index, world_size=ranks.count, view=view
+                dataset, "val", batch_size=size, rank=ranks.index, world_size=ranks.count, view=view
             )
     return loaders
 

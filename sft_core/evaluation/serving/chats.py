@@ -46,13 +46,20 @@ class ChatPrompt:
     """How the dataset's template takes it."""
     has_tools_as_text: bool = False
     """Its definitions could not be read back, and stay in the text of a message."""
+    image_urls: tuple[str, ...] = ()
+    """One for each mark in its messages."""
 
     def request(self) -> dict[str, Any]:
         """Its fields in a request to /v1/chat/completions."""
         thought = self.form.thought if self.form.thought in ("inline", "as typed") else THOUGHT_KEYS[1]
         form = Form(thought=thought, arguments_as_text=True, linked=self.form.linked, developer_role="developer")
         optional = {"tools": self.tools, "chat_template_kwargs": self.variables}
-        return {"messages": form.chat(self.messages)} | {name: value for name, value in optional.items() if value}
+        messages, urls = form.chat(self.messages), iter(self.image_urls)
+        for parts in (message["content"] for message in messages if isinstance(message["content"], list)):
+            parts[:] = [
+                {"type": "image_url", "image_url": {"url": next(urls)}} if p["type"] == "image" else p for p in parts
+            ]
+        return {"messages": messages} | {name: value for name, value in optional.items() if value}
 
 
 class ChatTemplate:

@@ -126,7 +126,10 @@ def check_serving(url: str, version: str | None, endpoint: Endpoint, most_prompt
     dataset, model = Dataset(store, manifest), endpoint.name
     with in_use(dataset):
         questions, tokenizer = sample_prompts(store, manifest, most_prompts), dataset.tokenizer()
-    template = ChatTemplate(tokenizer, manifest.recipe)
+    with_images = sum(bool(question.images) for question in questions)
+    if questions and with_images == len(questions):
+        raise SftError(f"Only text can be compared, and these prompts have images. Try `sft eval {url} --endpoint`.")
+    template, questions = ChatTemplate(tokenizer, manifest.recipe), [each for each in questions if not each.images]
     chats = [(question, template.recover(question.prompt)) for question in questions]
     prompts = [(question, chat) for question, chat in chats if chat]
     lost = [question.row["origin"] for question, chat in chats if not chat]
@@ -134,6 +137,7 @@ def check_serving(url: str, version: str | None, endpoint: Endpoint, most_prompt
         raise _nothing_to_check(store.root, lost)
 
     served, notes = _way_to_compare(endpoint)
+    notes += [f"{with_images:,} prompt(s) have images, and were not compared."] * bool(with_images)
     comparer = _Comparer(endpoint, served, template, set(tokenizer.added_tokens_decoder))
     outcomes = comparer.outcomes(prompts)
     counts = Counter(outcome.cause for outcome in outcomes)

@@ -15,6 +15,8 @@ from sft_core.evaluation.answers import Answer, AnswerReader, Call
 from sft_core.evaluation.questions import Question
 from sft_core.evaluation.serving.chats import ChatPrompt, ChatTemplate
 from sft_core.evaluation.serving.connection import Connection, Parsed, RefusedError
+from sft_core.evaluation.serving.image_chats import ImageChats
+from sft_core.images.reader import ImageReader
 
 _GREEDY = {"temperature": 0, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _EXTENSIONS = {
@@ -89,10 +91,15 @@ class Endpoint:
         tokenizer: Any,
         concurrency: int,
         recipe: Mapping[str, Any] | None = None,
+        images: ImageReader | None = None,
     ) -> list[Answer]:
         """Greedy answers, in order. Pass the manifest's `recipe`, which has the template's variables and date."""
         template, reader = ChatTemplate(tokenizer, recipe), AnswerReader(tokenizer)
-        chats = [template.recover(question.prompt) for question in questions]
+        with_images = ImageChats(images, tokenizer, recipe) if images else None
+        chats = [
+            with_images.recover(question) if with_images and question.images else template.recover(question.prompt)
+            for question in questions
+        ]
         if lost := chats.count(None):
             message = f"{lost:,} prompt(s) could not be read back into messages, and are sent as ids."
             progress.report(progress.Event("generate", message=message))

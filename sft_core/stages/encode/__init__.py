@@ -53,6 +53,8 @@ class Encode(EncoderStage):
         spelled = Controls(() if self.pretemplated else self.tokenizer.chat_format.unused_tokens)
         for records in batches:
             writable = findings.writable(records, engine, self.train_on == "everything", ledger)
+            if processor := self.tokenizer.chat_format.processor:
+                writable = findings.without_stray_slots(writable, processor, bool(self.pretemplated), ledger)
             if spelled.tokens:
                 findings.count_spelled_tokens(writable, spelled, ledger)
             if self.kind == "sft":

@@ -61,7 +61,8 @@ class Encoder:
             renderers, stops = compile_templates(
                 chat_format.jinja, self.engine.added, chat_format.specials, chat_format.stops
             )
-            return JinjaLayout(renderers, stops, self.engine, everything, chat_format.specials.bos, self._fast)
+            bos, processor = chat_format.specials.bos, chat_format.processor
+            return JinjaLayout(renderers, stops, self.engine, everything, bos, self._fast, processor)
         return PieceLayout(
             chat_format.template or get_template("vanilla"), chat_format.specials, self.engine, everything
         )

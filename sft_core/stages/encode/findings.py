@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from sft_core.data.advice import Advice, AmbiguousError
+from sft_core.data.images import INVALID_IMAGE, replace_placeholders
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
 from sft_core.errors import RecordError
@@ -12,6 +13,7 @@ from sft_core.stages.encode.templates.checks import leaves
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.engine import Engine
 from sft_core.stages.encode.tokens.resolve import ChatFormat
+from sft_core.store.manifest import ProcessorInfo
 
 TOKENS, REPEATED_BY_TEMPLATE, REPEATED_BY_CUTTING = "tokens", "repeated by the template", "repeated by cutting"
 _UNWRITABLE, _SPELLED = "unwritable ", "spelled "
@@ -75,7 +77,24 @@ def writable(records: list[Record], engine: Engine, everything: bool, ledger: Le
     return kept
 
 
+def without_stray_slots(
+    records: list[Record], processor: ProcessorInfo, pretemplated: bool, ledger: Ledger
+) -> list[Record]:
+    """Rejects the rows of ids and the pretemplated texts that have an image's tokens. They cannot bring the image."""
+    slots, kept = {~token for token in processor.slot_ids} | set(processor.slot_ids), []
+    for record in records:
+        is_rendered = pretemplated and record.kind == "text" and processor.image_token in record.messages[0].content
+        if is_rendered or not slots.isdisjoint(record.tokens):
+            detail = "it has the tokens of an image, and no image. Build it from its messages and images."
+            ledger.reject(record, RecordError(INVALID_IMAGE, detail))
+        else:
+            kept.append(record)
+    return kept
+
+
 def _text_of(message: Message) -> str:
+    if message.images:
+        return replace_placeholders(message.content, message.images, "")
     if not message.extra:
         return message.content
     calls = leaves([call["function"] for call in message.extra.get("tool_calls", ())])

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from sft_core.data.images import NO_IMAGES, POSITION
 from sft_core.data.records import Message
 from sft_core.data.rows import Int32
 from sft_core.stages.encode.rows import Rows
@@ -77,8 +78,12 @@ def windows(tokens: Int32, size: int) -> Iterator[Int32]:
 
 def truncate(rows: Rows, max_length: int) -> dict[int, Rows]:
     """By its index, each row cut at the limit, if it has anything left to train. A cut answer gets no stop token."""
-    return {
-        index: Rows(row, np.array([0, len(row)]), rows.seams[index : index + 1])
-        for index in range(len(rows))
-        if ((row := rows[index][:max_length])[1:] >= 0).any()
-    }
+    cut = {}
+    for index in range(len(rows)):
+        row, images = rows[index][:max_length], rows.images[index] if rows.images else NO_IMAGES
+        if (row[1:] >= 0).any():
+            if len(images):  # No image is trained, so none is cut at the last trained token.
+                row = row[: np.flatnonzero(row >= 0)[-1] + 1]
+            kept = rows.images and [images[images[:, POSITION] < len(row)]]
+            cut[index] = Rows(row, np.array([0, len(row)]), rows.seams[index : index + 1], images=kept)
+    return cut

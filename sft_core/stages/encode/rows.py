@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sft_core.data.examples import Examples, Ragged
+from sft_core.data.images import NO_IMAGES, ImageValues
 from sft_core.data.marked import TOKENS, expand
 from sft_core.data.rows import Float32, Int32, Int64, offsets_of
 
@@ -20,6 +21,8 @@ class Rows:
     """[rows]: trained tokens that begin before their answer does."""
     weights: Float32 | None = None
     """[tokens]: that of each one's message. None if all are 1."""
+    images: list[ImageValues] | None = None
+    """[rows]. None if none has any."""
 
     @classmethod
     def of(cls, tokens: Int32, lengths: ArrayLike) -> "Rows":
@@ -35,11 +38,15 @@ class Rows:
             weights = np.concatenate(
                 [np.ones(len(p.tokens), np.float32) if p.weights is None else p.weights for p in parts]
             )
+        images = None
+        if any(part.images for part in parts):
+            images = [own for part in parts for own in part.images or [NO_IMAGES] * len(part)]
         return cls(
             np.concatenate([empty, *(part.tokens for part in parts)]),
             offsets_of(np.concatenate([empty, *(part.lengths for part in parts)])),
             np.concatenate([empty, *(part.seams for part in parts)]),
             weights,
+            images,
         )
 
     def __len__(self) -> int:
@@ -53,13 +60,15 @@ class Rows:
         return np.diff(self.offsets).astype(np.int32)
 
     def examples(self) -> Examples:
-        return expand({TOKENS: Ragged(self.tokens, self.offsets)})
+        examples = expand({TOKENS: Ragged(self.tokens, self.offsets)})
+        return examples.with_images(self.images) if self.images else examples
 
     def slice(self, first: int, last: int) -> "Rows":
         offsets = self.offsets[first : last + 1]
         start, end = offsets[0], offsets[-1]
         weights = None if self.weights is None else self.weights[start:end]
-        return Rows(self.tokens[start:end], offsets - start, self.seams[first:last], weights)
+        images = self.images and self.images[first:last]
+        return Rows(self.tokens[start:end], offsets - start, self.seams[first:last], weights, images)
 
     def splice(self, changes: Mapping[tuple[int, int], "Rows"]) -> "Rows":
         """Replace ranges of rows, given as (first, last) in rising order. An empty range inserts."""

@@ -25,7 +25,7 @@ from sft_core.stages.ingest.files.marked_splits import HELD_OUT
 from sft_core.stages.ingest.formats.readers import Reader, ReadOptions
 from sft_core.stages.ingest.objects import Found, Objects
 from sft_core.stages.ingest.paths import has_path, value_at
-from sft_core.stages.ingest.schemas import choices, rendered, unused_content, weights
+from sft_core.stages.ingest.schemas import choices, media, rendered, unused_content, weights
 from sft_core.stages.ingest.schemas.labels import UNDESIRABLE, labels_that_are_classes
 from sft_core.stages.ingest.schemas.mapper import Mapper
 from sft_core.stages.ingest.schemas.options import MapOptions
@@ -124,6 +124,7 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
         learnt = replace(
             self,
             class_labels=(*self.class_labels, *labels_that_are_classes(evidence)),
+            images_come_first=media.never_marks_images(evidence),
             options_from_one=choices.count_from_one(evidence),
             reads_transcripts=2 * evidence.counts[rendered.TRANSCRIPTS] > max(totals.read, 2),
         )

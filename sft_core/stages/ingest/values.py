@@ -13,6 +13,9 @@ from sft_core.errors import RecordError
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_DEPTH = 100
+_IMAGE_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0|II\*\0|MM\0\*|....ftypavi", re.DOTALL
+)
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 Item = tuple[int, Any, int]
@@ -34,6 +37,20 @@ class Number(float):
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Number, (self.text,)
+
+
+class ImageBytes(str):
+    """An image in a table. Whatever handles text sees a short description, and so pays nothing for its size."""
+
+    data: bytes
+
+    def __new__(cls, data: bytes) -> "ImageBytes":
+        described = super().__new__(cls, f"(an image of {len(data):,} bytes)")
+        described.data = data
+        return described
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return ImageBytes, (self.data,)
 
 
 class Unread(NamedTuple):
@@ -182,7 +199,7 @@ def as_parsed(value: Any, other: Callable[[Any], Any] = str, depth: int = 0) -> 
 
     `other` gives the text of one that is no JSON, such as a date.
     """
-    if value is None or type(value) in (str, int, bool, Number):
+    if value is None or type(value) in (str, int, bool, Number, ImageBytes):
         return value
     if depth > MAX_DEPTH:
         raise too_deep()
@@ -196,7 +213,9 @@ def as_parsed(value: Any, other: Callable[[Any], Any] = str, depth: int = 0) -> 
         return as_parsed(value.value, other, depth + 1)
     if hasattr(value, "tolist"):  # numpy's arrays and numbers.
         return as_parsed(value.tolist(), other, depth + 1)
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else other(value)
+    if isinstance(value, bytes):
+        return ImageBytes(value) if _IMAGE_SIGNATURE.match(value) else value.decode(errors="surrogateescape")
+    return other(value)
 
 
 def plain_name(key: object) -> str:

@@ -5,20 +5,22 @@ have to lie on one side of the split. That depends on no third record, so append
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from sft_core.data.rows import Int64, offsets_of
-from sft_core.data.words import Hashes
+from sft_core.data.words import Hashes, Words
 from sft_core.stages.frames import Build, Contents
 from sft_core.stages.similar.copies import Batch, Compared, similarity
 from sft_core.stages.similar.shingles import Keys, copy_sketch, distinct_shingles, is_in, twin_shingles, twin_sketch
 
+T = TypeVar("T")
 _SAMPLE, _BOILERPLATE_SHARE, _FEWEST_HOLDERS = 1000, 0.2, 5
 _BUCKET_SIZE, _MOST_TRIES = 48, 16
 """They cap the search for a copy, so that a huge group of like records takes time in proportion to its size."""
@@ -55,8 +57,8 @@ class _Copies:
     def __init__(self, records: pl.DataFrame, ids: pl.Series, contents: Contents, threshold: float) -> None:
         self._threshold, boilerplate = threshold, _boilerplate(records, contents)
         sketch = partial(copy_sketch, boilerplate=boilerplate, threshold=threshold)
-        self._ids, self._buckets = _shared_buckets(contents.scan(sketch, ids.to_numpy()))
-        batches = contents.scan(partial(Batch.of, boilerplate=boilerplate), self._ids)
+        self._ids, self._buckets = _shared_buckets(_scan(contents, sketch, ids.to_numpy()))
+        batches = _scan(contents, partial(Batch.of, boilerplate=boilerplate), self._ids)
         places = [(batch, row) for batch in batches for row in range(len(batch.words.ids))]
         self._record = lru_cache(maxsize=2048)(lambda row: Compared(*places[row]))
 
@@ -82,8 +84,8 @@ class _Twins:
     def __init__(self, ids: pl.Series, contents: Contents, threshold: float) -> None:
         self._threshold = threshold
         sketch = partial(twin_sketch, threshold=threshold)
-        self._ids, self._buckets = _shared_buckets(contents.scan(sketch, ids.to_numpy()))
-        self._shingles = list(chain.from_iterable(contents.scan(twin_shingles, self._ids)))
+        self._ids, self._buckets = _shared_buckets(_scan(contents, sketch, ids.to_numpy()))
+        self._shingles = list(chain.from_iterable(_scan(contents, twin_shingles, self._ids)))
 
     def matches(self, ids: pl.Series, among: pl.Series) -> Iterator[_Match]:
         members: dict[int, list[int]] = defaultdict(list)
@@ -110,6 +112,15 @@ class _Twins:
         return np.where(2 * differing <= _shared_counts(answers, their_answers), shared / (shared + differing), 0)
 
 
+def _scan(contents: Contents, function: Callable[[Words], T], ids: Int64) -> list[T]:
+    """The same words about another picture are no copy."""
+    return contents.scan(partial(_bound_to_images, function), ids)
+
+
+def _bound_to_images(function: Callable[[Words], T], words: Words) -> T:
+    return function(words.bound_to_images())
+
+
 def _in_growing_lists(rows: Iterator[int]) -> Iterator[list[int]]:
     """Each row once."""
     seen, size = set[int](), 4
@@ -129,7 +140,7 @@ def _boilerplate(records: pl.DataFrame, contents: Contents) -> Hashes:
     """The shingles in over a fifth of any source, by a sample that the hashes of all its records choose."""
     distinct = records.select("id", "source", "high").unique(["source", "high"], keep="first")
     sample = distinct.filter(pl.col("high").rank("ordinal").over("source") <= _SAMPLE).sort("id")
-    shingles = dict(chain.from_iterable(contents.scan(distinct_shingles, sample["id"].to_numpy())))
+    shingles = dict(chain.from_iterable(_scan(contents, distinct_shingles, sample["id"].to_numpy())))
     found = [np.zeros(0, np.uint32)]
     for _, own in sample.group_by("source"):
         values, holders = np.unique(np.concatenate([shingles[number] for number in own["id"]]), return_counts=True)

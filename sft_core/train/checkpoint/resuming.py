@@ -14,7 +14,7 @@ from sft_core.train.checkpoint.state import Checkpoint, Parameters, random_key, 
 from sft_core.train.distributed import Ranks
 
 _FIXED = (
-    *("model", "revision", "config_overrides", "load_in_4bit"),
+    *("model", "revision", "config_overrides", "load_in_4bit", "train_vision"),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     *("learning_rate", "schedule", "warmup_fraction", "weight_decay", "max_grad_norm"),
     *("beta", "sft_weight", "length_normalized", "teacher", "teacher_top_k", "teacher_weight"),

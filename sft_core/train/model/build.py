@@ -10,7 +10,9 @@ from accelerate.utils import set_seed
 from transformers import BitsAndBytesConfig
 
 from sft_core.errors import require_extra
+from sft_core.images.reader import ImageReader
 from sft_core.train.distributed import Ranks
+from sft_core.train.model import vision
 from sft_core.train.model.load import PretrainedModel, text_modules
 from sft_core.train.model.lora import add_lora
 from sft_core.train.model.loss_module import FastPaths, LossModule
@@ -32,6 +34,12 @@ class TrainableModel:
     """peft's wrapper of it, or None."""
     owners: dict[str, torch.nn.Module]
     """The module that holds each tensor to save, by the name that it has without peft. Tied ones come once."""
+    projectors: dict[str, torch.nn.Module]
+    """Those that are trained, by their names."""
+
+    def for_images(self) -> list[torch.nn.Parameter]:
+        """The trained parameters that text alone does not reach."""
+        return [parameter for parameter in _in_towers(self.model) if parameter.requires_grad]
 
     def trained(self) -> dict[str, torch.nn.Parameter]:
         named = (self.adapter or self.model).named_parameters()
@@ -40,13 +48,15 @@ class TrainableModel:
     def describe(self) -> str:
         """What is trained and what is frozen, by kind of layer."""
         trained, frozen, towers = Counter[str](), Counter[str](), _in_towers(self.model)
+        projecting = {parameter for projector in self.projectors.values() for parameter in projector.parameters()}
         for name, parameter in self.model.named_parameters():
             shape = (getattr(parameter, "quant_state", None) or parameter).shape
-            kind = "towers" if parameter in towers else _kind(name)
+            kind = "the projector" if parameter in projecting else "towers" if parameter in towers else _kind(name)
             (trained if parameter.requires_grad else frozen)[kind] += shape.numel()
         if not frozen:
             return f"Trains all {trained.total():,} parameters."
-        adapted = f", in LoRA on {', '.join(trained)}" if self.adapter else ""
+        adapted = f", in LoRA on {', '.join(kind for kind in trained if kind != 'the projector')}" * bool(self.adapter)
+        adapted += ", and all of the projector" * bool(self.projectors)
         untouched = ", ".join(kind for kind in frozen if kind not in trained)
         return f"Trains {trained.total():,} parameters{adapted}. {frozen.total():,} are frozen. Untouched: {untouched}."
 
@@ -71,6 +81,7 @@ def build_model(
     seed: int = 0,
     frozen: bool = False,
     own_dropout: bool = True,
+    images: ImageReader | None = None,
 ) -> BuiltModel:
     """Every change to the model, in order. `dtype` is what it computes in. All ranks call this together.
 
@@ -84,7 +95,7 @@ def build_model(
     forget_earlier_passes(model)
     model.get_input_embeddings().register_forward_hook(_with_gradient)
 
-    module = LossModule(model, dtype, ranks.device, own_dropout)
+    module = LossModule(model, dtype, ranks.device, own_dropout, images)
     if load:
         gc.collect()  # The model that was loaded first is held in reference cycles.
         load.shard(module)
@@ -123,21 +134,31 @@ def make_trainable(model: Any, base: PretrainedModel, spec: ModelSpec) -> Traina
         resize_embeddings(model, spec.vocab_size)
     stored, tensors = model.state_dict().keys(), [*model.named_parameters(), *model.named_buffers()]
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name, _ in tensors if name in stored}
-    adapter = add_lora(model, spec.lora, base.revision, is_tied_in_config) if spec.lora else None
-    for parameter in _in_towers(model):
+    projectors = {} if spec.vision == "frozen" else vision.projectors(model)
+    tower = set(vision.tower(model).modules()) if spec.vision == "all" else set()
+    tower -= {module for projector in projectors.values() for module in projector.modules()}
+    adapter = add_lora(model, spec.lora, base.revision, is_tied_in_config, tower) if spec.lora else None
+    for parameter in _in_towers(model) - {parameter for module in tower for parameter in module.parameters()}:
         parameter.requires_grad_(False)
+    for parameter in (parameter for projector in projectors.values() for parameter in projector.parameters()):
+        parameter.requires_grad_(parameter.is_floating_point())  # In full, also beside an adapter.
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(spec.master_dtype)
-    return TrainableModel(model, adapter, owners)
+    return TrainableModel(model, adapter, owners, projectors)
 
 
 def _load_whole(base: PretrainedModel, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Any:
     options: dict[str, Any] = {"device_map": {"": device}}
     if spec.load_in_4bit and not base.quantization:
         require_extra("train", "bitsandbytes")
+        whole = None if spec.vision == "frozen" else ["lm_head", *vision.projectors(base.skeleton(dtype))]
         options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=whole,
         )
     return base.load(dtype, **options)
 

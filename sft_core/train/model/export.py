@@ -19,14 +19,15 @@ from safetensors.torch import load_file, save_file
 
 from sft_core.config.training import Sharding
 from sft_core.errors import SftError, first_line
+from sft_core.store.manifest import ProcessorInfo
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks, full_tensor
-from sft_core.train.model.base_files import copy_base_files
+from sft_core.train.model.base_files import copy_base_files, editing
 from sft_core.train.model.build import TrainableModel, make_trainable
 from sft_core.train.model.load import PretrainedModel, blocks
 from sft_core.train.model.parallel import replace_tensor
 from sft_core.train.model.saved_config import add_stops, update_config
-from sft_core.train.model.saved_tokenizer import update_tokenizer
+from sft_core.train.model.saved_tokenizer import update_processor, update_tokenizer
 from sft_core.train.model.spec import ModelSpec
 from sft_core.train.model.stored_weights import StoredWeights, Tensors
 from sft_core.train.out_folder import INDEX, ModelWriter
@@ -38,8 +39,8 @@ _READ_BY_LOADERS = re.compile(r".*\.(json|jinja|py|model.*|tiktoken|safetensors)
 class Export:
     """Writes a model into an empty local folder, or through it to a run's `out`.
 
-    Call `write_base_files`, then `write_tokenizer` if there is a dataset, and last `write_weights`. A run takes the
-    first two before its first step, so that they cannot fail after its last.
+    Call `write_base_files`, then `write_tokenizer` and `write_processor` if there is a dataset, and last
+    `write_weights`. A run takes all others before its first step, so that they cannot fail after its last.
     """
 
     trainable: TrainableModel
@@ -61,6 +62,11 @@ class Export:
             raise SftError(f"{self.base.name} could not be saved: {first_line(error)}. Fix its config files.") from None
         add_stops(self.folder, self.trainable.model, [*stop_ids, tokenizer.eos_token_id])
 
+    def write_processor(self, processor: ProcessorInfo | None) -> None:
+        """That of a dataset with images."""
+        if processor:
+            update_processor(self.folder, processor)
+
     def write_weights(self, out: Store | None = None, ranks: Ranks | None = None, sharding: Sharding = "none") -> None:
         """With an `out`, all files go there. All ranks call this, and the model is empty afterwards."""
         is_first = ranks is None or ranks.is_first
@@ -71,6 +77,7 @@ class Export:
                 adapter = self.folder / "adapter"
                 trainable.adapter.save_pretrained(str(adapter), state_dict=trained, save_embedding_layers=False)
                 (adapter / "README.md").unlink(missing_ok=True)
+                _add_whole_modules(adapter, list(trainable.projectors), trained)
         if not is_first:
             for modules in _groups(trainable) if sharding == "fsdp" else []:
                 _gather(modules)
@@ -138,6 +145,20 @@ class Export:
         write(last, list(waiting))
         if self._stored.has_index:
             (self.folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _add_whole_modules(adapter: Path, names: list[str], trained: Tensors) -> None:
+    """As peft saves its `modules_to_save`. In training it would keep a second copy of each, under other names."""
+    prefixes = tuple(f"base_model.model.{name}." for name in names)
+    if whole := {name: tensor.contiguous() for name, tensor in trained.items() if name.startswith(prefixes)}:
+        weights = adapter / "adapter_model.safetensors"
+        save_file(
+            {name: tensor.clone() for name, tensor in load_file(weights).items()} | whole,
+            weights,
+            metadata={"format": "pt"},
+        )
+        with editing(adapter / "adapter_config.json") as config:
+            config["modules_to_save"] = names
 
 
 def _groups(trainable: TrainableModel) -> list[list[torch.nn.Module]]:

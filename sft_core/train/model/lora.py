@@ -14,9 +14,9 @@ from sft_core.train.model.spec import Lora
 _ROUTERS = ("router", "gate")
 
 
-def add_lora(model: Any, lora: Lora, revision: str | None, is_tied_in_config: bool) -> Any:
-    """Changes `model` in place, and gives peft's wrapper of it."""
-    layers, experts = ("all-linear", []) if lora.targets == "all-linear" else _targets(model, lora.targets)
+def add_lora(model: Any, lora: Lora, revision: str | None, is_tied_in_config: bool, also: set[torch.nn.Module]) -> Any:
+    """Changes `model` in place, and gives peft's wrapper of it. It may adapt the text's modules, and `also` those."""
+    layers, experts = ("all-linear", []) if lora.targets == "all-linear" else _targets(model, lora.targets, also)
     if experts and lora.dropout:
         raise SftError(
             f"peft has no dropout for the fused experts of {model.name_or_path}. "
@@ -52,9 +52,9 @@ def _token_rows(model: Any, token_ids: list[int], is_tied_in_config: bool) -> di
     return {names[layer]: numbers for layer, numbers in rows.items() if numbers}
 
 
-def _targets(model: Any, targets: list[str]) -> tuple[list[str], list[str]]:
+def _targets(model: Any, targets: list[str], also: set[torch.nn.Module]) -> tuple[list[str], list[str]]:
     """The names of linear layers, and of the tensors in which experts are fused."""
-    layers, experts = _adaptable(model)
+    layers, experts = _adaptable(model, also)
     if not targets:
         return [name for name in layers if not _matches(name, list(_ROUTERS))], experts
     for target in targets:
@@ -64,11 +64,11 @@ def _targets(model: Any, targets: list[str]) -> tuple[list[str], list[str]]:
     return [name for name in layers if _matches(name, targets)], [name for name in experts if _matches(name, targets)]
 
 
-def _adaptable(model: Any) -> tuple[list[str], list[str]]:
+def _adaptable(model: Any, also: set[torch.nn.Module]) -> tuple[list[str], list[str]]:
     text = {module for part in text_modules(model) for module in part.modules()} - {model.get_output_embeddings()}
     layers, experts = [], []
     for name, module in model.named_modules():
-        if module not in text:
+        if module not in text and module not in also:
             continue
         if isinstance(module, torch.nn.Linear | Conv1D) and not _is_read_by_a_kernel(model, name):
             layers.append(name)

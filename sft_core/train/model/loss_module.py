@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from sft_core.data.rows import IGNORED
+from sft_core.images.reader import ImageReader
 from sft_core.train.batching import Layout, PackedBatch
-from sft_core.train.model import attention, experts, positions, precision, token_rows
+from sft_core.train.model import attention, experts, positions, precision, token_rows, vision
 from sft_core.train.model.blocks import set_up_block
-from sft_core.train.model.load import text_blocks
+from sft_core.train.model.load import blocks, text_blocks
 from sft_core.train.objectives import Objective
 from sft_core.train.objectives.head import ChunkedHead, Head, LogitTransform, SharedHead, WholeLogitsHead
 from sft_core.train.objectives.sft import SFT
@@ -56,10 +58,19 @@ class Losses(NamedTuple):
 class LossModule(torch.nn.Module):
     """A module, so that DDP and FSDP see the output layer being used inside a forward pass."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device, own_dropout: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        own_dropout: bool = True,
+        images: ImageReader | None = None,
+    ) -> None:
         super().__init__()
         self._own_dropout = own_dropout
         self.model: Any = model
+        self.images = images
+        """What gives the pixels of a batch, if the dataset has images."""
         self.dtype, self.device = dtype, device
         self.paths = FastPaths()
         self._text = model.config.get_text_config()
@@ -82,6 +93,8 @@ class LossModule(torch.nn.Module):
             experts.use_grouped_products(module, self.dtype if paths.grouped_experts else None)
         for number, block in enumerate(text_blocks(self.model)):
             set_up_block(block, paths.compiled, recomputed=number < recomputed_blocks)
+        for block in blocks(vision.tower(self.model)) if self.images else ():
+            set_up_block(block, compiled=False, recomputed=recomputed_blocks > 0)
 
     def layout(
         self, tokens: int | None = None, items: int | None = None, pad_id: int = 0, tree_tokens: int = 0
@@ -104,7 +117,11 @@ class LossModule(torch.nn.Module):
         return precision.quick_products(self.dtype, self.device)
 
     def forward(self, batch: PackedBatch, objective: Objective) -> Losses:
-        head, added = self._in_chunks(batch) if self.paths.use_chunked_loss else self._from_whole_logits(batch)
+        with contextlib.ExitStack() as stack:
+            if self.images and isinstance(self, FSDPModule) and not len(batch.images):
+                with precision.autocast(self.dtype, self.device):
+                    stack.enter_context(vision.idle_image(self.model, self.images, self.device))
+            head, added = self._in_chunks(batch) if self.paths.use_chunked_loss else self._from_whole_logits(batch)
         if batch.tree:
             head = SharedHead(head, batch.tree.prediction_of, len(batch.predicted))
         sums = (objective if batch.example_count else SFT).sums(head, batch)  # An idle batch has no pair or label.
@@ -132,6 +149,10 @@ class LossModule(torch.nn.Module):
         return head, outputs.loss.float() + head.log_probs().mean()
 
     def _inputs(self, batch: PackedBatch) -> dict[str, Any]:
+        inputs = self._text_inputs(batch)
+        return inputs | vision.image_inputs(self.images, batch, self.device) if self.images else inputs
+
+    def _text_inputs(self, batch: PackedBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.attention_mask is not None:
             return inputs | {"attention_mask": batch.attention_mask}

@@ -1,7 +1,7 @@
 """Tries each fast path on the user's own model and device, before the first step.
 
 A fast path must give the plain path's loss and gradients on three made-up rows. One that fails or differs is turned
-off, with a note. All ranks come to the same result.
+off, with a note. All ranks come to the same result. For a dataset with images, it must do so on rows with one too.
 """
 
 import contextlib
@@ -10,12 +10,16 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from sft_core.data.examples import Examples
+from sft_core.data.images import HASH, NO_IMAGES, POSITION, WIDTH, as_keys
+from sft_core.data.rows import IGNORED
 from sft_core.errors import SftError, first_line
+from sft_core.images.reader import Decoded, ImageReader
 from sft_core.train.batching import PackedBatch, lay_out, made_up
 from sft_core.train.distributed import Ranks, local_tensor
 from sft_core.train.model import attention, experts, parallel, positions
@@ -99,6 +103,8 @@ class _Prober:
             module.eval()
             self._reference = self._run()
         self._check_causal()
+        self._with_image = _rows_with_an_image(self._examples, module.images) if module.images else None
+        self._reference_with_image, self._sees_ahead = self._try_an_image()
         self._tolerance = _TOLERANCE_IN_FP32
         if module.dtype != torch.float32:
             with self._changing_embeddings(_rounded_again):
@@ -110,7 +116,10 @@ class _Prober:
         self._use(paths)
         checks: list[Callable[[], str | None]] = []
         if paths.varlen_attention and not known.varlen_attention:
-            checks.append(self._obstacle)
+            checks += [
+                self._obstacle,
+                lambda: "the tokens of an image all see each other" if self._sees_ahead else None,
+            ]
         if paths.share_prefixes and not known.share_prefixes:
             checks += [self._need_for_separate_rows, self._leak_between_branches]
         if paths.compiled:  # Kernels are tuned for the first size that they see.
@@ -172,10 +181,47 @@ class _Prober:
         return None if gradients[shared - 1] else "a branch does not see its prefix"
 
     def _difference(self) -> str | None:
-        distance = self._reference.distance(self._run())
+        distance, where = self._reference.distance(self._run()), ""
+        if self._with_image and self._reference_with_image:
+            with_image = self._reference_with_image.distance(self._run(*self._with_image))
+            distance, where = (distance, where) if distance > self._tolerance else (with_image, " with an image")
         if distance == math.inf:
-            return "its loss or gradients are not finite"
-        return f"its loss or gradients differ by {distance:.1%}" if distance > self._tolerance else None
+            return f"its loss or gradients are not finite{where}"
+        return f"its loss or gradients differ by {distance:.1%}{where}" if distance > self._tolerance else None
+
+    def _try_an_image(self) -> tuple[_Result | None, bool]:
+        """The plain result, and whether an image's first token sees its second, which rounding could hide."""
+        if self._with_image is None:
+            return None, False
+        examples, decoded = self._with_image
+        try:
+            result = self._run(examples, decoded)
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, RuntimeError) as error:
+            raise SftError(
+                f"{self._module.model.name_or_path} cannot take the dataset's images: {first_line(error)}. "
+                "Run `sft prepare` with this model as the tokenizer, and check image_kwargs."
+            ) from None
+        batch, layers = self._batch(examples.take([1]), decoded), text_blocks(self._module.model)
+        first, seen = int(batch.images[0, POSITION]), list[torch.Tensor]()
+
+        def change_second(_: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+            hidden = arguments[0].clone()
+            hidden[:, first + 1] *= -1 if seen else 1
+            return hidden, *arguments[1:]
+
+        def watch_first(_: torch.nn.Module, __: object, output: Any) -> None:
+            seen.append((output if torch.is_tensor(output) else output[0])[0, first].float())
+
+        with (
+            layers[0].register_forward_pre_hook(change_second),
+            layers[-1].register_forward_hook(watch_first),
+            torch.no_grad(),
+        ):
+            for _ in range(2):
+                self._module(batch, SFT)
+        return result, self._ranks.any(bool((seen[0] - seen[1]).norm() > 1e-4 * seen[0].norm()))
 
     def _check_causal(self) -> None:
         """On a row alone, since a model may be causal only where padding makes it build a mask."""
@@ -188,11 +234,11 @@ class _Prober:
                 "trained on. Name a causal language model, or make this one causal with config_overrides."
             )
 
-    def _batch(self, examples: Examples) -> PackedBatch:
-        return lay_out(examples, self._module.layout()).to(self._module.device)
+    def _batch(self, examples: Examples, decoded: Decoded | None = None) -> PackedBatch:
+        return lay_out(examples, self._module.layout(), decoded).to(self._module.device)
 
-    def _run(self, examples: Examples | None = None) -> _Result:
-        batch = self._batch(examples or self._examples)
+    def _run(self, examples: Examples | None = None, decoded: Decoded | None = None) -> _Result:
+        batch = self._batch(examples or self._examples, decoded)
         with self._embedding_gradients() as of_embeddings, self._module.quick_products():
             loss = self._module(batch, SFT).total / len(batch.weights)
             loss.backward()
@@ -235,6 +281,17 @@ class _Prober:
     def _random_state(self) -> torch.Tensor:
         device = self._module.device
         return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _rows_with_an_image(examples: Examples, reader: ImageReader) -> tuple[Examples, Decoded]:
+    """The same rows, with an image in the prefix that the last two share."""
+    (image, pixels), start = reader.processor.small_image, _SHARED // 2
+    values = np.zeros((1, WIDTH), np.uint64)
+    values[0, POSITION] = start + np.isin(image, reader.processor.info.slot_ids).argmax()
+    first, *others = (examples.row(row)["input_ids"] for row in range(len(examples)))
+    ids, labels = ([first, *(np.insert(row, start, own) for row in others)] for own in (image, [IGNORED] * len(image)))
+    rows = Examples.of(list(map(len, ids)), input_ids=np.concatenate(ids), labels=np.concatenate(labels))
+    return rows.with_images([NO_IMAGES, values, values]), {as_keys(values[:, HASH])[0]: pixels}
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Makes the base's tokenizer files give a dataset's ids and template, with as few changes as that takes."""
+"""Makes the base's tokenizer files give a dataset's ids, template and pixels, with as few changes as that takes."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from sft_core.stages.encode.tokens.pretrained import save_tokenizer
+from sft_core.store.manifest import ProcessorInfo
 from sft_core.train.model.base_files import PROCESSOR_CONFIGS, TEMPLATES, editing, read_json
 
 _CORE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -36,6 +37,19 @@ def update_tokenizer(folder: Path, tokenizer: Any) -> None:
         names_class = config.get("tokenizer_class") not in (None, "TokenizersBackend")
     if not (names_class and _loads_as(folder, tokenizer, steps)):
         _load_whole(folder, tokenizer, steps)
+
+
+def update_processor(folder: Path, processor: ProcessorInfo) -> None:
+    """transformers 5 keeps the image processor's settings inside the processor's, and servers read the older file."""
+    with editing(folder / "processor_config.json") as config:
+        config |= processor.options | {"processor_class": processor.name}
+        if "image_processor" in config:
+            config["image_processor"] = processor.image_processor
+    with editing(folder / "preprocessor_config.json") as config:
+        config.clear()
+        config |= processor.image_processor | {"processor_class": processor.name}
+    if processor.chat_template:
+        _write_template(folder, processor.chat_template)
 
 
 def _steps(core: Tokenizer) -> dict[str, Any]:

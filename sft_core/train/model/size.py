@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sft_core.data.rows import Int32, Int64
 from sft_core.train.model.load import blocks, text_blocks, text_modules
+from sft_core.train.model.vision import tower
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,12 @@ class ModelSize:
     operations_per_token: float
     """Of the products in the blocks, forward and backward."""
     operations_per_target: float
+    tower_block: int = 0
+    """What a block of the image tower holds for the patches of one token. 0 with no images."""
+    tower_blocks: int = 0
 
     @classmethod
-    def of(cls, model: Any) -> "ModelSize":
+    def of(cls, model: Any, has_images: bool = False) -> "ModelSize":
         config, head = model.config.get_text_config(), model.get_output_embeddings()
         hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
@@ -63,6 +67,8 @@ class ModelSize:
                 if parameter not in outer
             ),
             operations_per_target=_operations(head_weight),
+            tower_block=_tower_block(model.config) if has_images else 0,
+            tower_blocks=len(blocks(tower(model))) if has_images else 0,
         )
 
     def flops(self, lengths: Int32, targets: float, shared: Int64 | int = 0) -> float:
@@ -73,6 +79,16 @@ class ModelSize:
         squares = np.square(lengths, dtype=np.float64) - np.square(shared, dtype=np.float64)
         attention, tokens = 6 * self.blocks * self.attended * float(squares.sum()), int((lengths - shared).sum())
         return self.operations_per_token * tokens + self.operations_per_target * targets + attention
+
+
+def _tower_block(config: Any) -> int:
+    """Each family has its own way to say how many patches make a token."""
+    vision = getattr(config, "vision_config", config)
+    side = getattr(config, "scale_factor", None) or getattr(vision, "spatial_merge_size", None) or 1
+    if tokens := getattr(config, "mm_tokens_per_image", None):
+        side = vision.image_size // vision.patch_size / tokens**0.5
+    hidden = getattr(vision, "hidden_size", 0)
+    return int(side**2 * (10 * hidden + 2 * getattr(vision, "intermediate_size", 4 * hidden)))
 
 
 def _count(tensors: Iterable[Any]) -> int:

@@ -27,13 +27,17 @@ class ModelSpec(BaseModel):
     """The size that the embeddings grow to."""
     lora: Lora | None = None
     load_in_4bit: bool = False
+    vision: Literal["frozen", "projector", "all"] = "frozen"
+    """What is trained of the parts that see."""
     as_causal_lm: bool = False
     """Load it through `AutoModelForCausalLM`, which may leave out a tower."""
     tied_as_in_config: bool = False
     """Believe a config that ties the head to the embeddings, even where the files have a head of its own."""
 
     @classmethod
-    def of(cls, settings: Training, token_ids: list[int], vocab_size: int | None) -> "ModelSpec":
+    def of(
+        cls, settings: Training, token_ids: list[int], vocab_size: int | None, has_images: bool = False
+    ) -> "ModelSpec":
         """`master_weights: auto` is fp32 here, until the memory is planned."""
         lora = None
         if settings.lora_rank:
@@ -50,6 +54,7 @@ class ModelSpec(BaseModel):
             vocab_size=vocab_size,
             lora=lora,
             load_in_4bit=settings.load_in_4bit,
+            vision="all" if settings.train_vision else "projector" if has_images else "frozen",
         )
 
     @property

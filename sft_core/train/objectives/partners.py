@@ -9,8 +9,8 @@ import numpy as np
 
 from sft_core.data.examples import Examples
 from sft_core.data.hashing import keyed_hash
-from sft_core.data.model_rows import example_weights, prompt_of
-from sft_core.data.rows import IGNORED, Int32, Row
+from sft_core.data.model_rows import example_weights, prompt_key, prompt_of
+from sft_core.data.rows import IGNORED, Row
 from sft_core.loader.dataset import shards_of
 from sft_core.store.manifest import Manifest
 from sft_core.store.row_hashes import hash_tokens
@@ -49,15 +49,16 @@ class Partners:
         ids, labels = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
         for index, draw in enumerate(draws.tolist()):
             prompt = prompt_of(examples.row(index))
-            partner = self._partner(prompt, draw)
+            partner = self._partner(prompt_key(examples.row(index)), draw)
             answer = slice(len(prompt_of(partner)), len(prompt_of(partner)) + self.longest - len(prompt))
             ids.append(np.append(prompt, partner["input_ids"][answer]))
             labels.append(np.append(np.full_like(prompt, IGNORED), partner["labels"][answer]))
         lengths = [len(row) for row in ids[1:]]
         rows = Examples.of(lengths, input_ids=np.concatenate(ids), labels=np.concatenate(labels))
+        rows = rows.with_images(examples.images_of_each()) if "images" in examples.columns else rows
         return rows.with_columns(loss_weights=np.repeat(example_weights(examples), lengths))
 
-    def _partner(self, prompt: Int32, draw: int) -> Row:
+    def _partner(self, prompt: bytes, draw: int) -> Row:
         """The first from the draw on that answers another prompt, if any does."""
         rows = (self.pool[(draw + step) % len(self.pool)] for step in range(len(self.pool)))
-        return next((row for row in rows if not np.array_equal(prompt_of(row), prompt)), self.pool[draw])
+        return next((row for row in rows if prompt_key(row) != prompt), self.pool[draw])

@@ -113,7 +113,7 @@ class Kto(Preference):
 
     def mismatched(self, items: Items) -> Items:
         rows = self.partners.mismatched(items.examples)
-        return Items(rows.with_columns(**{REFERENCE: items.examples[REFERENCE][:, 1:]}), items.sizes)
+        return items._replace(examples=rows.with_columns(**{REFERENCE: items.examples[REFERENCE][:, 1:]}))
 
     def as_pairs(self, examples: Examples) -> Examples:
         return examples.with_rejected(self.partners.mismatched(examples))

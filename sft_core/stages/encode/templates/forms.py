@@ -7,6 +7,7 @@ from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sft_core.data.images import MARK, replace_placeholders
 from sft_core.data.records import Message, Tools
 from sft_core.stages.encode.templates.jinja import Chat
 from sft_core.stages.encode.tokens.controls import Controls
@@ -34,6 +35,9 @@ class Said:
         other = typed.escape(message.extra or {})
         thought, calls = other.pop("reasoning_content", None), other.pop("tool_calls", [])
         role = "developer" if message.is_developer else message.role
+        if message.images:  # No answer has any.
+            text = typed.escape(replace_placeholders(message.content, message.images, MARK))
+            return cls(role, text, other=other)
         space, _, rest = message.content.partition("<think>")
         inside, closer, text = rest.partition("</think>")
         if role != "assistant" or thought or space.strip() or not closer:
@@ -90,6 +94,9 @@ class Form:
         return message
 
     def _content(self, said: Said, text: str) -> Any:
+        if MARK in text:
+            pieces = filter(None, re.split(f"({MARK})", text))
+            return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
         if said.thought and self.thought == "parts":
             return [{"type": "thinking", "thinking": said.thought}, {"type": "text", "text": text}]
         if said.as_typed and self.thought in ("inline", "as typed"):

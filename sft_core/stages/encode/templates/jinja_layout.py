@@ -10,10 +10,15 @@ from sft_core.errors import SftError
 from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.templates.drafts import Annotated, Drafter
 from sft_core.stages.encode.templates.endings import Stops
+from sft_core.stages.encode.templates.images import ImageDraft, locate_images, with_images
 from sft_core.stages.encode.templates.jinja import JinjaSource, Renderer
 from sft_core.stages.encode.templates.shapes import Shapes
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.engine import Engine, Parts
+from sft_core.store.manifest import ProcessorInfo
+
+IMAGES = "images"
+"""The name of the template for chats with images, where the processor has one that the tokenizer lacks."""
 
 
 def compile_templates(
@@ -22,7 +27,7 @@ def compile_templates(
     """`added` are the tokenizer's added tokens. The special ones, and those in a template, are control tokens."""
     if "default" not in sources:
         raise SftError(f"The tokenizer's templates have no default. Set --template to one of: {', '.join(sources)}.")
-    renderers = {name: Renderer(source) for name, source in sources.items() if name in ("default", "tool_use")}
+    renderers = {name: Renderer(source) for name, source in sources.items() if name in ("default", "tool_use", IMAGES)}
     literals = "\0".join(render.literals() for render in renderers.values())
     tokens = [token for token in added if token.content.strip()]
     controls = Controls(token.content for token in tokens if token.special or token.content in literals)
@@ -40,7 +45,9 @@ class JinjaLayout:
         everything: bool,
         bos: str | None,
         fast: bool,
+        processor: ProcessorInfo | None = None,
     ) -> None:
+        self._processor = processor
         self._renderers, self._stops, self._engine = renderers, stops, engine
         self._typed = Controls(set(stops.controls.tokens) - set(engine.real_tokens))
         self._make_drafter = partial(Drafter, stops=stops, typed=self._typed, everything=everything, bos=bos)
@@ -52,19 +59,30 @@ class JinjaLayout:
         """Made on first use, so that a fault in it does no harm to plain chats."""
         return self._make_drafter(self._renderers["tool_use"]) if "tool_use" in self._renderers else self._drafter
 
+    @cached_property
+    def _image_drafter(self) -> Drafter | None:
+        return self._make_drafter(self._renderers[IMAGES]) if IMAGES in self._renderers else None
+
     def draft(self, messages: list[Message], tools: Tools, notes: Notes, variables: Variables = None) -> list[Parts]:
+        if self._processor and (images := [image for message in messages for image in message.images]):
+            drafter = self._image_drafter or (self._tool_drafter if tools else self._drafter)
+            return with_images(drafter.draft(messages, tools, notes, variables), images, self._processor.image_token)
         if not (tools or variables) and self._shapes and (filled := self._shapes.fill(messages, notes)):
             return filled
         return (self._tool_drafter if tools else self._drafter).draft(messages, tools, notes, variables)
 
     def parts(self, draft: Parts) -> Parts:
-        return draft
+        return draft.with_placeholders if type(draft) is ImageDraft else draft
 
     def by_weight(self, draft: Parts) -> dict[float, Parts]:
         return draft.by_weight if isinstance(draft, Annotated) else {}
 
     def tokenize(self, drafts: Sequence[Parts]) -> Rows:
-        escaped = {n: parts for n, parts in enumerate(drafts) if type(parts) is Annotated and parts.is_escaped}
+        rows = self._marked(drafts)
+        return locate_images(rows, drafts, self._processor.slot_ids) if self._processor else rows
+
+    def _marked(self, drafts: Sequence[Parts]) -> Rows:
+        escaped = {n: parts for n, parts in enumerate(drafts) if isinstance(parts, Annotated) and parts.is_escaped}
         if not escaped:
             return self._engine.marked(drafts)
         rows = self._engine.marked([["-"] if n in escaped else parts for n, parts in enumerate(drafts)])

@@ -77,6 +77,8 @@ class PieceLayout:
         if system and not self._has_system:
             raise RecordError("unsupported_system", "this template has no system prompt. Use another, such as chatml.")
         for message in chat:
+            if message.images:
+                raise RecordError("unsupported_content", f"this template has no place for an image. {_USE_JINJA}")
             if message.role == "tool" or message.calls_tools:
                 raise RecordError("unsupported_tool_calls", f"this template has no syntax for tools. {_USE_JINJA}")
             if message.extra and "reasoning_content" in message.extra and message.train:

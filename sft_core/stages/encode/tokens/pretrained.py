@@ -42,20 +42,20 @@ class Pretrained:
             raise self._explain(error) from None
         if not (type(tokenizer).__module__.startswith("transformers.") and hasattr(tokenizer, "backend_tokenizer")):
             tokenizer = self._without_code(tokenizer)
-        if published := self._read_json("tokenizer.json"):
+        if published := self.read_json("tokenizer.json"):
             tokenizer = self._as_published(tokenizer, published)
-        tokenizer.chat_template = tokenizer.chat_template or self._read_json("chat_template.json").get("chat_template")
+        tokenizer.chat_template = tokenizer.chat_template or self.read_json("chat_template.json").get("chat_template")
         return tokenizer
 
     def stop_ids(self) -> list[int] | None:
         """Those on which the model stops generating. None if it does not say."""
-        found = self._read_json("generation_config.json").get("eos_token_id")
-        found = self._read_json("config.json").get("eos_token_id") if found is None else found
+        found = self.read_json("generation_config.json").get("eos_token_id")
+        found = self.read_json("config.json").get("eos_token_id") if found is None else found
         return [found] if isinstance(found, int) else found
 
     def positions(self) -> int | None:
         """The longest row that the model takes. None if it does not say."""
-        config = self._read_json("config.json")
+        config = self.read_json("config.json")
         config = config.get("text_config") or config
         return config.get("max_position_embeddings") or config.get("n_positions")
 
@@ -118,7 +118,7 @@ class Pretrained:
         plain.chat_template = original.chat_template
         return plain
 
-    def _read_json(self, file: str) -> dict[str, Any]:
+    def read_json(self, file: str) -> dict[str, Any]:
         """Empty if the model has no such file."""
         from transformers.utils.hub import cached_file
 

@@ -7,20 +7,23 @@ import datetime
 import difflib
 import os
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sft_core.config.recipe import Recipe
 from sft_core.config.template import Specials, Template
 from sft_core.data.hashing import key_of, sha256
+from sft_core.data.images import NO_PROCESSOR
 from sft_core.errors import SftError, first_line
 from sft_core.stages.encode.templates.builtin import get_template, template_names
 from sft_core.stages.encode.templates.export import to_jinja
 from sft_core.stages.encode.templates.jinja import JinjaSource
-from sft_core.stages.encode.templates.jinja_layout import compile_templates
+from sft_core.stages.encode.templates.jinja_layout import IMAGES, compile_templates
 from sft_core.stages.encode.templates.probe import Probe
 from sft_core.stages.encode.tokens.pretrained import Pretrained, save_tokenizer
+from sft_core.stages.encode.tokens.processor import find_processor
+from sft_core.store.manifest import ProcessorInfo
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,16 @@ class ChatFormat:
     specials: Specials
     template: Template | None
     jinja: dict[str, JinjaSource]
-    """By name: `default`, and `tool_use` where a model has another for chats with tools."""
+    """By name: `default`, and `tool_use` or `images` where a model has another for such chats."""
     control_tokens: tuple[str, ...] = ()
     """Those that are real where a message holds them."""
     stops: tuple[str, ...] | None = None
     """The tokens on which the model's generation config stops. None: it has none."""
     unused_tokens: tuple[str, ...] = ()
     """The special tokens that have no role, and that neither the template writes nor the recipe names."""
+    processor: ProcessorInfo | None = None
+    image_refusal: str | None = NO_PROCESSOR
+    """Why there is no processor."""
 
     def with_variables(self, variables: dict[str, Any]) -> "ChatFormat":
         jinja = {name: replace(source, variables=source.variables | variables) for name, source in self.jinja.items()}
@@ -76,13 +82,14 @@ class Request:
     date: datetime.date
     control_tokens: tuple[str, ...] = ()
     text_tokens: tuple[str, ...] = ()
+    image_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Request":
         model = Pretrained(recipe.tokenizer, recipe.revision, recipe.trust_remote_code)
         template = find_template(recipe.template, model)
         tokens = tuple(recipe.control_tokens), tuple(recipe.text_tokens)
-        return cls(model, template, recipe.template_kwargs, recipe.template_date, *tokens)
+        return cls(model, template, recipe.template_kwargs, recipe.template_date, *tokens, recipe.image_kwargs)
 
 
 def find_template(choice: str | Template, model: Pretrained) -> Template | str | None:
@@ -123,12 +130,25 @@ def resolve(request: Request) -> ResolvedTokenizer:
     unused = tuple(token for token in sorted(set(specials.controls) - used) if _is_no_text(tokenizer, token))
     return ResolvedTokenizer(
         files=_saved_files(tokenizer),
-        chat_format=replace(chat_format, unused_tokens=unused),
+        chat_format=_with_processor(replace(chat_format, unused_tokens=unused), tokenizer, request),
         added_tokens=[token for token in added if token not in original_tokens],
         pad_id=tokenizer.pad_token_id,
         stop_ids=tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
         template_ids=sorted(tokenizer.convert_tokens_to_ids(list({*written, *stops}))),
     )
+
+
+def _with_processor(chat_format: ChatFormat, tokenizer: Any, request: Request) -> ChatFormat:
+    """This comes after the tokenizer is saved, since a processor may change it."""
+    found = find_processor(request.model, tokenizer, request.image_kwargs)
+    if isinstance(found, str):
+        return replace(chat_format, image_refusal=found)
+    jinja = chat_format.jinja
+    if request.template or "default" not in jinja:
+        found.chat_template = None
+    elif found.chat_template:
+        jinja = jinja | {IMAGES: replace(jinja["default"], text=found.chat_template)}
+    return replace(chat_format, jinja=jinja, processor=found, image_refusal=None)
 
 
 def _jinja_sources(tokenizer: Any, request: Request) -> dict[str, JinjaSource]:

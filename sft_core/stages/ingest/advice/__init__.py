@@ -78,6 +78,13 @@ class Advisor:
         if error.reason == "unsupported_content":
             media = [key for key in value if holds_media(key, value)]
             ignore = {"ignore": [*(self._options.ignore or ()), *media]}
+            if media and "text" in value and not self._options.image_refusal:
+                captions = {
+                    "columns": self._options.columns | {"completion": "text"},
+                    "prompt": f"{{{media[0]}}}Describe this image.",
+                }
+                if trial.reads(captions):
+                    yield Advice("If the text is its caption", captions)
             if not has_placeholder(value) and trial.reads(ignore):
                 yield Advice("If the text is complete without it", ignore, is_guess=False)
         elif error.reason == "unknown_role":

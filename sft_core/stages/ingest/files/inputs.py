@@ -20,7 +20,9 @@ _DATA_FILE = re.compile(
     r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt|tmx|xlsx)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE
 )
 _CLUTTER = re.compile(r"(^|/)(~\$[^/]*$|\.[^/]*(/|$)|_SUCCESS$|(readme|licen[sc]e)(\.(md|txt))?$)", re.IGNORECASE)
-_OF_A_DATASET = r"((latest|unpublished)\.json$|(cache|leases|manifests|rejects|shards|tags|tokenizers)/)"
+_OF_A_DATASET = (
+    r"((latest|unpublished)\.json$|(cache|leases|manifests|rejects|shards|tags|tokenizers)/|images/\w{32}\.tar$)"
+)
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*/|(dataset_infos?|dataset_dict|state)\.json$)")
 
 
@@ -95,6 +97,8 @@ class Piece:
     """Where its items lie, if the file can only be read in order and has several pieces."""
     transformed: TransformOutput | None = None
     """What is read in its place."""
+    cost: int = 1
+    """How many times the work of plain text a byte of it is."""
 
     @property
     def size(self) -> int:

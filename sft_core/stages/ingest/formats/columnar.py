@@ -42,7 +42,7 @@ def read_parquet(file: IO[bytes], start: int, end: float, mapper: Mapper) -> Ite
                 columns.sample(partial(_first_values, parquet, index))
             packed = [path for path in _large_chunks(group, columns.used) if _has_long_entry(open_again, index, path)]
             reader = open_again(read_dictionary=packed) if packed else parquet
-            batches = reader.iter_batches(_BATCH_ROWS, [index], columns.used, use_threads=False)
+            batches = reader.iter_batches(_batch_rows(group, columns.used), [index], columns.used, use_threads=False)
             yield from columns.items(batches, rows_before)
         rows_before += group.num_rows
 
@@ -57,6 +57,13 @@ def read_arrow(file: IO[bytes], mapper: Mapper) -> Iterator[Item]:
             columns.sample(batch.slice(0, _BATCH_ROWS).column)
         yield from columns.items([batch.select(columns.used)], rows_before)
         rows_before += batch.num_rows
+
+
+def _batch_rows(group: pq.RowGroupMetaData, names: list[str]) -> int:
+    """Fewer of large rows, such as those with photos."""
+    prefixes, chunks = tuple(f"{name}." for name in names), map(group.column, range(group.num_columns))
+    size = sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    return int(np.clip(_SAMPLE_BYTES * group.num_rows // max(size, 1), 1, _BATCH_ROWS))
 
 
 def _large_columns(parquet: pq.ParquetFile) -> set[str]:

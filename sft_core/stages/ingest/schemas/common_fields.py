@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from sft_core.data.records import Message, Record
+from sft_core.errors import RecordError
 from sft_core.stages.ingest import languages
 from sft_core.stages.ingest.files.marked_splits import pin_of
 from sft_core.stages.ingest.schemas.parts import read_parts
@@ -74,7 +75,12 @@ def _system_text(value: Any, name: str, fields: Fields) -> str:
         keys.take("role")
         value = keys.take("parts", "text", "content") or ""
         fields.unused.note_all(keys.unused(), name)
-    return read_parts(value, name, fields.unused).text if _has_objects(value) else lines_of(value, name)
+    if not _has_objects(value):
+        return lines_of(value, name)
+    content = read_parts(value, name, fields.unused)
+    if content.references:
+        raise RecordError("unsupported_content", f'"{name}" has an image. Move it to a message.')
+    return content.text
 
 
 def _has_objects(value: Any) -> bool:

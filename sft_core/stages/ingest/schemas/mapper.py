@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,20 +13,22 @@ from sft_core.data.records import Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import paths
 from sft_core.stages.ingest.files.marked_splits import METADATA
-from sft_core.stages.ingest.schemas import labels, preferences, ranked, unused_content, weights
+from sft_core.stages.ingest.schemas import labels, media, preferences, ranked, unused_content, weights
 from sft_core.stages.ingest.schemas.choices import option_columns, options_in_columns
 from sft_core.stages.ingest.schemas.common_fields import add_common_fields
 from sft_core.stages.ingest.schemas.matching import Match, Matcher
-from sft_core.stages.ingest.schemas.media import holds_media
 from sft_core.stages.ingest.schemas.messages import ROLES, MessageReader, is_chat, is_message
 from sft_core.stages.ingest.schemas.options import MapOptions
 from sft_core.stages.ingest.schemas.shapes import Fields
-from sft_core.stages.ingest.schemas.unused import UnusedFields, is_metadata, is_row_number, leaves
+from sft_core.stages.ingest.schemas.unused import UnusedFields, is_metadata, is_row_number, leaves, may_be_called
 from sft_core.stages.ingest.values import ShapeError, Translation, Unread, lines_or_json, plain_name, structure_in
 
 AdviseOnField = Callable[[str, dict[str, Any], Match], list[Advice]]
 """Gets the path of an unused field, and the object that has it."""
-_KNOWN_NAMES = {*(name for field, names in ALIASES.items() for name in names if field != "media"), *METADATA}
+_KNOWN_NAMES = {
+    *(name for field, names in ALIASES.items() for name in names if field not in ("images", "media")),
+    *METADATA,
+}
 _ANSWERS = ("completion", "chosen", "rejected")
 _OTHER_ANSWER = re.compile("chosen|rejected|preferred")
 
@@ -79,6 +82,7 @@ class Mapper:
         named = (*self.named, *self._also_used)
         is_named = any(paths.first_step([column], name)[0] is not None or name.startswith("*") for name in named)
         is_known = plain_name(column) in _KNOWN_NAMES or column in option_columns(others)
+        is_known = is_known or (not self._options.image_refusal and may_be_called(column, "images"))
         return self.needs_all_columns or is_named or (is_known and not self.unused.is_ignored(column))
 
     def __call__(self, value: dict[str, Any]) -> list[Record]:
@@ -88,14 +92,13 @@ class Mapper:
             return self._ranked_records(ranking)
         if match is None:
             raise ShapeError("unknown_schema", "")
-        if match.media:
-            _refuse_media(value, match)
+        image_keys = self._image_keys(value, match) if match.media or "images" in match.keys else ()
         values = {field: value[key] for field, key in match.keys.items()}
         fields = Fields(
             values, match.keys, match.mapped, value, self._read_messages, self.unused, self._ledger, self._options
         )
         if match.prompt_keys:
-            self._fill_prompt(fields, value, match)
+            self._fill_prompt(fields, value, match, image_keys)
         if match.option_columns and (options := options_in_columns(value, match.option_columns)):
             values["choices"], fields.taken = options, match.option_columns
         records = match.schema.read(fields) if self._options.kind == "sft" else self._preference(match, fields)
@@ -103,6 +106,8 @@ class Mapper:
             records[0].languages = written.languages
         if values or match.metadata or self._options.system is not None or records[0].kind == "parallel":
             add_common_fields(records, fields, [value[key] for key in match.metadata])
+        if image_keys or self._read_messages.has_seen_images:
+            self._place_images(records, fields, image_keys)
         if values or (len(value) > len(match.keys) and not self._is_settled(value, match, records[0])):
             self._account_for_the_rest(written, match, fields, records[0])
         if match.weights or self._options.loss_weight is not None:
@@ -111,6 +116,37 @@ class Mapper:
         for warning in match.warnings:
             self._ledger.warn(warning)
         return records
+
+    def _image_keys(self, value: dict[str, Any], match: Match) -> Sequence[str]:
+        """Without what they hold, the answer would be trained on a question that cannot be answered."""
+        refusal, named = self._options.image_refusal, [match.keys["images"]] if "images" in match.keys else []
+        held = [key for key in (*match.media, *match.prompt_keys.values()) if media.may_hold_media(key)]
+        held = [key for key in dict.fromkeys(held) if media.holds_media(key, value)]
+        if match.name == "text" and refusal:
+            return ()
+        for key in held if match.name != "text" else ():
+            if media.is_video_or_sound(key, value):
+                raise ShapeError("unsupported_content", f'"{key}" names a video or a sound, which is not supported.')
+        keys = named or media.image_keys([key for key in held if not media.is_video_or_sound(key, value)])
+        if refusal and (given := [key for key in keys if value[key] and key not in match.prompt_keys.values()]):
+            raise ShapeError("unsupported_content", f'"{given[0]}" names an image. {refusal}')
+        return () if refusal else keys
+
+    def _place_images(self, records: list[Record], fields: Fields, keys: Sequence[str]) -> None:
+        given = media.references_in(fields.whole[key] for key in keys)
+        fields.values.pop("images", None)
+        fields.taken = [*fields.taken, *keys]
+        for record in records:
+            if not (given or any(message.references for message in record.all_messages)):
+                continue
+            if self._options.image_refusal:
+                raise RecordError("unsupported_content", f"a message has an image. {self._options.image_refusal}")
+            if record.kind != "chat":
+                raise ShapeError("unsupported_content", f'"{keys[0]}" names an image, and the record is no chat.')
+            is_one_question = "messages" not in fields.names and len(record.messages) <= 3 and "prompt" in fields.names
+            come_first = self._options.images_come_first or is_one_question
+            record.messages = [replace(message) for message in record.messages]  # The chats of a tree share theirs.
+            media.place_images(record, given, come_first, self._ledger.evidence)
 
     def _preference(self, match: Match, fields: Fields) -> list[Record]:
         unused = [key for key in match.other_keys if not self._is_spoken_for(key)]
@@ -204,9 +240,14 @@ class Mapper:
     def _is_one_message(self, value: dict[str, Any]) -> bool:
         return plain_name(value.get("role")) in ROLES and not self.unused.is_ignored("role")
 
-    def _fill_prompt(self, fields: Fields, value: dict[str, Any], match: Match) -> None:
+    def _fill_prompt(self, fields: Fields, value: dict[str, Any], match: Match, image_keys: Sequence[str]) -> None:
         assert self._matcher.prompt is not None
-        texts = {name: lines_or_json(value[key], key) for name, key in match.prompt_keys.items()}
+        texts = {
+            name: media.TYPED_MARK * len(media.references_in([value[key]]))
+            if key in image_keys
+            else lines_or_json(value[key], key)
+            for name, key in match.prompt_keys.items()
+        }
         fields.values["prompt"] = self._matcher.prompt.fill(texts)
         fields.names = fields.names | {"prompt": "prompt"}
         if fields.names.get("choices") in match.prompt_keys.values():
@@ -291,15 +332,6 @@ class Mapper:
         unused_content.note_field(path, item, record, trusts_names, self._ledger.evidence)
         if trusts_names and match.schema.needs == {"input", "completion"} and "system" not in match.keys:
             unused_content.note_task(path, item, self._ledger.evidence)
-
-
-def _refuse_media(value: dict[str, Any], match: Match) -> None:
-    """Without it, the answer would be trained on a question that cannot be answered."""
-    for key in match.media if match.name != "text" else ():
-        if holds_media(key, value):
-            raise ShapeError(
-                "unsupported_content", f'"{key}" names an image, a video or a sound. Only text is supported.'
-            )
 
 
 def _repeats(value: Any, record: Record) -> bool:

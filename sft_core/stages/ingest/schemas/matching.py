@@ -16,8 +16,8 @@ from sft_core.stages.ingest.schemas.weights import WEIGHT_NAMES
 from sft_core.stages.ingest.values import plain_name
 
 _KNOWN_AS = {"conversations": "sharegpt", "instruction/output": "alpaca", "instruction/response": "alpaca"}
-_OPTIONAL = {"history", "input", "reasoning", "system", "tools", "choices"}
-_OF_ANY_SCHEMA = ("desirable", "media", "ranked", "scores")
+_OPTIONAL = {"history", "input", "reasoning", "system", "tools", "choices", "images"}
+_OF_ANY_SCHEMA = ("desirable", "images", "media", "ranked", "scores")
 _INSTRUCTIONS = ("instruction", "prompt")
 
 

@@ -58,6 +58,8 @@ class MessageReader:
         self._roles = ROLES | {plain_name(role): meaning for role, meaning in roles.items()}
         self._plain_roles = {name: role for name, role in self._roles.items() if role in _PLAIN_ROLES}
         self._unused = unused
+        self.has_seen_images = False
+        """Whether some part has been an image, so that chats are worth searching for them."""
 
     def __call__(self, value: Any, path: str) -> list[Message]:
         messages: list[Message] = []
@@ -80,6 +82,7 @@ class MessageReader:
         is_pair = any(name in keys for name in (*_ASKING_KEYS, "assistant")) and keys.peek(*ROLE_KEYS, "type") is None
         messages = self._pair(keys, path) if is_pair else self._message(keys, path)
         self._unused.note_all(keys.unused(), path)
+        self.has_seen_images = self.has_seen_images or any(message.references for message in messages)
         return messages
 
     def _pair(self, keys: Keys, path: str) -> list[Message]:
@@ -160,7 +163,7 @@ class MessageReader:
         if answer.train and not all(is_trained for _, is_trained in spans):
             answer.train = any(is_trained for _, is_trained in spans)
             answer.spans = spans if answer.train else None
-        answer.weight = weight if answer.train else 1.0
+        answer.weight, answer.references = weight if answer.train else 1.0, content.references
         return answer
 
     def _context(self, keys: Keys, role: str, content: Content) -> list[Message]:
@@ -176,6 +179,7 @@ class MessageReader:
             extra["functions"] = functions if isinstance(functions, str) else as_json(functions)
         is_developer = role == _DEVELOPER
         message = Message("system" if is_developer else role, content.text, False, extra or None, is_developer)
+        message.references = content.references
         return [*content.results, message]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sft_core.data.examples import Kind
+from sft_core.data.images import NO_PROCESSOR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,10 @@ class MapOptions:
     where: str | None
     loss_weight: float | str | None = None
     kind: Kind = "sft"
+    image_refusal: str | None = NO_PROCESSOR
+    """Why the tokenizer takes no images, if it does not."""
+    images_come_first: bool = False
+    """Learnt from the source: whether none of its chats marks where its images go."""
     class_labels: tuple[str, ...] = ()
     """Learnt from the source: the columns that are named like a verdict, and are none."""
     reads_transcripts: bool = False

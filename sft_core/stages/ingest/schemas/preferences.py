@@ -138,4 +138,5 @@ def _rejected_chat(history: list[Message], fields: Fields) -> list[Message]:
 
 
 def _is_same(first: Message, second: Message) -> bool:
-    return (first.role, first.content.strip(), first.extra) == (second.role, second.content.strip(), second.extra)
+    one, other = ((m.role, m.content.strip(), m.extra, list(m.references)) for m in (first, second))
+    return one == other

@@ -1,0 +1,99 @@
+"""Finds the file that a record names. Whoever wrote the record must not be able to have any other file read."""
+
+import os
+import posixpath
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import BaseModel, Field
+
+from sft_core.errors import SftError, TransientError
+from sft_core.images.decoding import BadImageError
+from sft_core.store import remote
+
+
+class Found(NamedTuple):
+    url: str
+    size: int
+    stamp: str
+
+
+class OutsideRootError(BadImageError):
+    def __init__(self, url: str, root: str) -> None:
+        super().__init__(f"lies outside {root}", "Set image_root to a folder that holds it.")
+        self.url = url
+
+
+class ImageRoot(BaseModel):
+    """What a stage gets for the setting `image_root`. Paths are checked anew in each build, wherever it runs from."""
+
+    folder: str | None
+    working_folder: str = Field(default_factory=os.getcwd, exclude=True)
+
+    def for_file(self, url: str, access: remote.Access) -> "ImageFolders":
+        own = remote.resolved(url.rpartition("/")[0] or "/")
+        if self.folder is None:
+            return ImageFolders(((own, own), (self.working_folder, self.working_folder)), access)
+        root = _resolved(self.working_folder, os.path.expanduser(self.folder))
+        return ImageFolders(((root, root), (own, root)), access)
+
+
+@dataclass(frozen=True)
+class ImageFolders:
+    """Where the paths in one input file start."""
+
+    starts: tuple[tuple[str, str], ...]
+    """Each folder to try, with the one that a path from there must stay in."""
+    access: remote.Access
+
+    def find(self, path: str) -> Found | BadImageError:
+        """As text, the result changes whenever the path leads elsewhere, or to a file that has been written."""
+        try:
+            return self._find(path)
+        except BadImageError as error:
+            return error
+
+    def _find(self, path: str) -> Found:
+        if "://" in path and path.partition("://")[0] not in ("file", "s3", "hf"):
+            raise BadImageError("is a URL, and none is ever fetched", "Download it, and give its path.")
+        if "\0" in path:
+            raise BadImageError("is no path")
+        tried = [(_resolved(start, path), root) for start, root in self.starts]
+        outside = [(url, root) for url, root in tried if not f"{url}/".startswith(f"{root.rstrip('/')}/")]
+        for url, root in tried:
+            if (url, root) not in outside and (found := self._file_at(url)):
+                return found
+        there = [place for place in outside if os.path.exists(place[0])]
+        if there or len(outside) == len(tried):
+            raise OutsideRootError(*(there or outside)[0])
+        roots = " or ".join(dict.fromkeys(root for _, root in self.starts))
+        raise BadImageError(f"is not in {roots}", "If the images lie elsewhere, set image_root.")
+
+    def read(self, found: Found) -> bytes:
+        try:
+            return remote.read(found.url, 0, found.size, self.access)
+        except TransientError:
+            raise
+        except (SftError, FileNotFoundError) as error:
+            raise BadImageError(f"cannot be read ({error})") from None
+
+    def _file_at(self, url: str) -> Found | None:
+        try:
+            entry = remote.attempt(url, remote.info, self.access)
+        except TransientError:
+            raise
+        except FileNotFoundError:
+            return None
+        except (SftError, OSError) as error:
+            raise BadImageError(f"cannot be read ({error})") from None
+        return Found(url, entry["size"], remote.stamp(entry)) if entry["type"] == "file" else None
+
+
+def _resolved(start: str, path: str) -> str:
+    """With no links and no steps upwards."""
+    is_absolute = "://" in path or path.startswith("/")
+    url = path if is_absolute else f"{start.rstrip('/')}/{path}"
+    if remote.is_local(url):
+        return os.path.realpath(url.removeprefix("file://"))
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}:/{posixpath.normpath('/' + rest.lstrip('/'))}"
