@@ -19,8 +19,10 @@ class Found(NamedTuple):
 
 
 class OutsideRootError(BadImageError):
-    def __init__(self, url: str, root: str) -> None:
-        super().__init__(f"lies outside {root}", "Set image_root to a folder that holds it.")
+    def __init__(self, url: str) -> None:
+        super().__init__(
+            "lies outside the folder that images are read from", "Set image_root to a folder that holds it."
+        )
         self.url = url
 
 
@@ -63,11 +65,11 @@ class ImageFolders:
         for url, root in tried:
             if (url, root) not in outside and (found := self._file_at(url)):
                 return found
-        there = [place for place in outside if os.path.exists(place[0])]
+        there = [(url, root) for url, root in outside if os.path.exists(url)]
         if there or len(outside) == len(tried):
-            raise OutsideRootError(*(there or outside)[0])
-        roots = " or ".join(dict.fromkeys(root for _, root in self.starts))
-        raise BadImageError(f"is not in {roots}", "If the images lie elsewhere, set image_root.")
+            raise OutsideRootError((there or outside)[0][0])
+        # No message names a folder, since the ledger is a part of the version, wherever that is built.
+        raise BadImageError("is missing", "If its path starts from another folder, name that in image_root.")
 
     def read(self, found: Found) -> bytes:
         try:

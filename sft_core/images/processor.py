@@ -70,6 +70,11 @@ class Processor:
         """The inputs by which the model wants to be told which tokens are an image's."""
         return [name for name in _TOKEN_TYPES if name in self._of_small_image]
 
+    @property
+    def images_see_themselves(self) -> bool:
+        """Whether the model lets each token of an image attend to the later ones. Gemma 3 asks for these types to."""
+        return "token_type_ids" in self.token_types
+
     @cached_property
     def small_image(self) -> tuple[list[int], Arrays]:
         """The ids and the pixels of a made-up image that costs a model little, and is not square."""

@@ -3,7 +3,7 @@
 Padding is found by length, never by id, so the pad token may be any token.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -117,10 +117,13 @@ def packed_view(style: Collator, items: Items) -> Batch:
     return batch if items.sizes else _with_zero_loss(batch)
 
 
-def with_images(reader: ImageReader, view: Callable[[Items], Batch], items: Items) -> Batch:
-    """A view's batch with all that the model needs for its images. The sides of pairs share the pixels."""
-    batch, (values, offsets) = view(items), items.examples.images
-    is_packed = "attention_mask" not in batch
+def view_with_images(reader: ImageReader, style: Collator, packs: bool, items: Items) -> Batch:
+    """With all that the model needs for its images. The sides of pairs share the pixels."""
+    values, offsets = items.examples.images
+    is_packed = packs and not (len(values) and reader.processor.images_see_themselves)
+    if packs and not is_packed:  # transformers would let the images of one row into the masks of the others.
+        style = replace(style, pad_to_length=None)
+    batch = (packed_view if is_packed else padded_view)(style, items)
     edges = offsets[offsets_of(items.sizes)] if is_packed else offsets
     pixels = joined(
         [reader.pixels(stored_images(values[start:end])) for start, end in pairwise(edges.tolist()) if end > start]

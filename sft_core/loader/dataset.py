@@ -76,7 +76,7 @@ class Dataset:
     ) -> "Loader":
         """A resumable torch DataLoader of one rank's batches. docs/loading.md explains the options."""
         require_extra("train", "torch")
-        from sft_core.loader.collate import Collator, packed_view, padded_view, with_images
+        from sft_core.loader.collate import Collator, packed_view, padded_view, view_with_images
 
         collator = Collator(
             self._manifest.tokenizer.pad_id,
@@ -85,7 +85,8 @@ class Dataset:
             padding_side=padding_side,
         )
         view = partial(packed_view if batching == "packing" else padded_view, collator)
-        images = ImageReader.of(self._store, self._manifest)
+        if images := ImageReader.of(self._store, self._manifest):
+            view = partial(view_with_images, images, collator, batching == "packing")
         return example_loader(
             self,
             split,
@@ -94,7 +95,7 @@ class Dataset:
             seed=seed,
             rank=rank,
             world_size=world_size,
-            view=partial(with_images, images, view) if images else view,
+            view=view,
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
             num_workers=num_workers,

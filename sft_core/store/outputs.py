@@ -27,7 +27,12 @@ class Receipt(BaseModel):
 
 
 def claim(
-    store: Store, names: Iterable[str], remedy: str = FORCE, *, signature: bytes | tuple[bytes, ...] = (), receipt: str | None = None
+    store: Store,
+    names: Iterable[str],
+    remedy: str = FORCE,
+    *,
+    signature: bytes | tuple[bytes, ...] = (),
+    receipt: str | None = None,
 ) -> None:
     """Raise SftError unless each file is absent, empty or ours. Ours start with a `signature`. Call it before any work."""
     known = _read_receipt(store, receipt).files if receipt else []
@@ -36,7 +41,11 @@ def claim(
             start = store.read(name, 0, _LONGEST_SIGNATURE)
         except FileNotFoundError:
             continue
-        if start and not start.startswith(signature) and all(problem_of(store, file) for file in known if file.path == name):
+        if (
+            start
+            and not start.startswith(signature)
+            and all(problem_of(store, file) for file in known if file.path == name)
+        ):
             raise SftError(f"{store.url(name)} is there already, and is not as this command wrote it. {remedy}")
 
 

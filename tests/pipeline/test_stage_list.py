@@ -183,6 +183,8 @@ WITHOUT_EFFECT_ON_ROWS = {
     "profile": "other",
     "gates": {"max_shrink": 0.5},
     "transform_cache": "v1",
+    "image_root": "set",  # With the next, it has its effect in tests/images.
+    "image_kwargs": {},
 }
 
 

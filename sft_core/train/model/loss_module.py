@@ -149,8 +149,16 @@ class LossModule(torch.nn.Module):
         return head, outputs.loss.float() + head.log_probs().mean()
 
     def _inputs(self, batch: PackedBatch) -> dict[str, Any]:
-        inputs = self._text_inputs(batch)
-        return inputs | vision.image_inputs(self.images, batch, self.device) if self.images else inputs
+        if self.images is None:
+            return self._text_inputs(batch)
+        inputs = self._text_inputs(batch) | vision.image_inputs(self.images, batch, self.device)
+        is_packed_behind_a_mask = batch.attention_mask is None and not self.paths.varlen_attention
+        if len(batch.images) and is_packed_behind_a_mask and self.images.processor.images_see_themselves:
+            is_slot = inputs["token_type_ids"][0].bool()
+            inputs["attention_mask"] = vision.masks_for_packed_rows(
+                self.model.config, batch.position_ids[0], is_slot, self.dtype
+            )
+        return inputs
 
     def _text_inputs(self, batch: PackedBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}

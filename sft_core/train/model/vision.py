@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from sft_core.data.images import HASH, as_keys
@@ -48,7 +49,7 @@ def projectors(model: Any) -> dict[str, torch.nn.Module]:
     return found
 
 
-def image_inputs(reader: ImageReader, batch: PackedBatch, device: torch.device) -> dict[str, torch.Tensor]:
+def image_inputs(reader: ImageReader, batch: PackedBatch, device: torch.device) -> dict[str, Tensor]:
     """What a model takes beside the ids, which may include other positions."""
     decoded = batch.decoded | reader.decode_each(batch.images, batch.decoded)
     pixels = joined([decoded[name] for name in as_keys(batch.images[:, HASH])])
@@ -58,7 +59,21 @@ def image_inputs(reader: ImageReader, batch: PackedBatch, device: torch.device) 
     return on_device(pixels | inputs, device)
 
 
-def on_device(arrays: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
+def masks_for_packed_rows(config: Any, positions: Tensor, is_slot: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """For each kind of layer of a model in which an image's tokens all see each other, as in Gemma 3.
+
+    transformers' own masks put the first row's images into every row of a sequence, in the layers with a window.
+    """
+    rows, places = (positions == 0).cumsum(0), torch.arange(len(positions), device=positions.device)
+    images = torch.diff(is_slot, prepend=is_slot.new_zeros(1)).cumsum(0) * is_slot
+    distance = places[:, None] - places
+    sees = ((rows[:, None] == rows) & (distance >= 0)) | ((images[:, None] == images) & is_slot)
+    window = getattr(config.get_text_config(), "sliding_window", None) or len(places)
+    masks = {"full_attention": sees, "sliding_attention": sees & (distance < window)}
+    return {kind: torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)[None, None] for kind, mask in masks.items()}
+
+
+def on_device(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     return {name: torch.from_numpy(np.ascontiguousarray(array)).to(device) for name, array in arrays.items()}
 
 

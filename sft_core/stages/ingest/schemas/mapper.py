@@ -120,12 +120,11 @@ class Mapper:
     def _image_keys(self, value: dict[str, Any], match: Match) -> Sequence[str]:
         """Without what they hold, the answer would be trained on a question that cannot be answered."""
         refusal, named = self._options.image_refusal, [match.keys["images"]] if "images" in match.keys else []
-        held = [key for key in (*match.media, *match.prompt_keys.values()) if media.may_hold_media(key)]
-        held = [key for key in dict.fromkeys(held) if media.holds_media(key, value)]
+        held = [key for key in match.media if media.holds_media(key, value)]
         if match.name == "text" and refusal:
             return ()
         for key in held if match.name != "text" else ():
-            if media.is_video_or_sound(key, value):
+            if media.is_video_or_sound(key, value) and key not in match.prompt_keys.values():
                 raise ShapeError("unsupported_content", f'"{key}" names a video or a sound, which is not supported.')
         keys = named or media.image_keys([key for key in held if not media.is_video_or_sound(key, value)])
         if refusal and (given := [key for key in keys if value[key] and key not in match.prompt_keys.values()]):

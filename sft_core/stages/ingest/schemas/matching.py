@@ -74,7 +74,7 @@ class Matcher:
         free = [key for key in others if not self._is_ignored(key)]
         labels = [] if "desirable" in mapped else [key for key in free if plain_name(key) in ALIASES["desirable"]]
         weights = [key for key in free if plain_name(key) in WEIGHT_NAMES]
-        media = list(filter(may_hold_media, free))
+        media = list(filter(may_hold_media, [*free, *prompt_keys.values()]))
         options = option_columns(free) if "completion" in schema.needs and "choices" not in found else []
         metadata = [key for key in others if plain_name(key) in METADATA and not self._is_ignored(f"{key}.split")]
         name = _KNOWN_AS.get(name, name)
