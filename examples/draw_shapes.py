@@ -13,7 +13,7 @@ CELL = 160
 
 
 def draw(count: int, colour: str, shape: str, chance: random.Random) -> Image.Image:
-    """Each shape has a cell of a 3 × 3 grid to itself, so that none hides another."""
+    """Each shape has a cell of a grid of nine to itself, so that none hides another."""
     picture = Image.new("RGB", (3 * CELL, 3 * CELL), "white")
     for cell in chance.sample(range(9), count):
         x, y = (CELL * (place + chance.uniform(0.4, 0.6)) for place in divmod(cell, 3))

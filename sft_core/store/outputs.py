@@ -34,7 +34,7 @@ def claim(
     signature: bytes | tuple[bytes, ...] = (),
     receipt: str | None = None,
 ) -> None:
-    """Raise SftError unless each file is absent, empty or ours. Ours start with a `signature`. Call it before any work."""
+    """Raise SftError unless each file is absent, empty or ours. Ours start with `signature`. Call it first."""
     known = _read_receipt(store, receipt).files if receipt else []
     for name in names:
         try:
