@@ -62,7 +62,7 @@ def test_links_lead_somewhere():
 
 def test_every_setting_template_and_reason_is_documented():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("sft_core/**/*.py"))
-    reasons = set(re.findall(r'(?:RecordError\(\s*|drop_part\([\w.]+, |by_design = \(|notes\[)"(\w+)"', source))
+    reasons = set(re.findall(r'(?:RecordError\(\s*|drop_part\([\w.]+, |expected_reasons = \(|notes\[)"(\w+)"', source))
     expected = {
         "recipes": [*Recipe.model_fields, *Source.model_fields],
         "training": Training.model_fields,

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _START_SECONDS, _STOP_SECONDS = 180, 60
 
 
-class Run(Protocol):
+class FlowRun(Protocol):
     def __call__(self, flow: Callable[..., T], *arguments: object) -> T: ...
 
 
@@ -27,12 +27,12 @@ def require_server(quiet: bool = True) -> None:
     _configure(quiet)
     if not _own_server(""):
         raise SftError(
-            "Schedules need a Prefect server. Run `prefect server start`, "
+            "Schedules need a Prefect server. FlowRun `prefect server start`, "
             "and set PREFECT_API_URL=http://127.0.0.1:4200/api."
         )
 
 
-def flow_runner() -> Run:
+def flow_runner() -> FlowRun:
     """Gives a function that runs a flow on the user's server, or else on a temporary one."""
     _configure(quiet=True)
     with contextlib.ExitStack() as stack:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sft_core.data.images import Image, Reference
 
@@ -59,6 +59,24 @@ class Message:
         )
 
 
+class Parallel(NamedTuple):
+    """What is known of a parallel document, beside its two texts."""
+
+    languages: tuple[str, str] | None = None
+    """If its file names them."""
+    is_whole_file: bool = False
+    """For two text files that are still to be aligned, and then cut into documents."""
+    as_read: tuple[str, str] | None = None
+    """If it was repaired: the sides by which its twins know it."""
+    breaks: Sequence[int] = ()
+    """If it was repaired: the lines that follow a long gap."""
+    chunk: tuple[str, str] | None = None
+    """For a chunk of it: the two sides, without the prompt."""
+
+
+_NOT_PARALLEL = Parallel()
+
+
 @dataclass(slots=True)
 class Record:
     """A chat; plain text, as one message; a parallel document, as a user and an assistant message; or a row of ids."""
@@ -75,22 +93,13 @@ class Record:
     pin: Pin = Pin.NONE
     digest: bytes = b""
     """Set by cleaning: 16 bytes that identify the content, then 8 for the group, and 8 for the user turns."""
-    openings: Sequence[int] = (0,)
+    prefix_hashes: Sequence[int] = (0,)
     """Set by cleaning: a hash of the messages up to each answer. The last is of them all."""
     is_cut_short: bool = False
     """For a plain text that has lost its true end, and so gets no EOS."""
     template_kwargs: Variables = None
     """Variables for a Jinja template, added to its source's."""
-    languages: tuple[str, str] | None = None
-    """For a parallel document whose file names them."""
-    is_whole_file: bool = False
-    """For two text files that are still to be aligned, and then cut into documents."""
-    as_read: tuple[str, str] | None = None
-    """For a parallel document that was repaired: the sides by which its twins know it."""
-    breaks: Sequence[int] = ()
-    """For such a document: the lines that follow a long gap."""
-    pair: tuple[str, str] | None = None
-    """For a chunk of a parallel document: its two sides, without the prompt."""
+    parallel: Parallel = _NOT_PARALLEL
     tokens: Sequence[int] = ()
     """For a row of ids, with `~id` where one is not trained. Its messages are their text, for the checks to read."""
     columns: dict[str, str | None] | None = None

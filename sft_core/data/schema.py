@@ -20,12 +20,12 @@ KEYS = pa.schema(
     {
         "number": pa.uint32(),  # With `line`, of the record that the row came from.
         "line": pa.int64(),
-        "high": pa.uint64(),  # With `low`, the hash of the record's content.
-        "low": pa.uint64(),
+        "content_hash_hi": pa.uint64(),  # With `content_hash_lo`, the hash of the record's content.
+        "content_hash_lo": pa.uint64(),
         "group": pa.uint64(),
-        "asked": pa.uint64(),  # With the next two, what finds a record's twins.
-        "whole": pa.uint64(),
-        "openings": pa.large_list(pa.uint64()),
+        "prompt_hash": pa.uint64(),  # With the next two, what finds a record's twins.
+        "messages_hash": pa.uint64(),
+        "prefix_hashes": pa.large_list(pa.uint64()),
         "pin": pa.uint8(),
         "targets": pa.large_list(pa.uint64()),  # With their sizes, what finds an answer that lies on both sides.
         "target_sizes": pa.large_list(pa.int32()),
@@ -72,12 +72,14 @@ def row_table(examples: Examples, records: list[Record], targets: Targets, seams
     columns = {
         "number": [record.number for record in records],
         "line": [record.line for record in records],
-        "high": high.astype(np.uint64),
-        "low": low.astype(np.uint64),
+        "content_hash_hi": high.astype(np.uint64),
+        "content_hash_lo": low.astype(np.uint64),
         "group": group.astype(np.uint64),
-        "asked": asked.astype(np.uint64),
-        "whole": [record.openings[-1] for record in records],
-        "openings": [record.openings[:-1] if first else () for record, first in zip(records, is_first, strict=True)],
+        "prompt_hash": asked.astype(np.uint64),
+        "messages_hash": [record.prefix_hashes[-1] for record in records],
+        "prefix_hashes": [
+            record.prefix_hashes[:-1] if first else () for record, first in zip(records, is_first, strict=True)
+        ],
         "pin": np.array([record.pin for record in records], np.uint8),
         "targets": targets.hashes,
         "target_sizes": targets.sizes,

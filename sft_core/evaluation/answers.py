@@ -11,7 +11,7 @@ from sft_core.errors import RecordError, SftError
 from sft_core.evaluation.call_syntax import HERMES, KEY, NAME, TAG, VALUE, CallSyntax
 from sft_core.evaluation.call_syntax import Call as Call
 from sft_core.stages.encode.templates.endings import Stops
-from sft_core.stages.encode.templates.forms import Said
+from sft_core.stages.encode.templates.forms import EscapedMessage
 from sft_core.stages.encode.templates.jinja import JinjaSource, Renderer
 from sft_core.stages.encode.templates.markup import shared_start
 from sft_core.stages.encode.templates.probe import ANSWER, ASK, OTHER, Probe, tool
@@ -121,21 +121,21 @@ def _render(tokenizer: Any) -> _Renders:
         return _Renders()
     form = replace(traits.form, linked=True)
 
-    def after_question(*answer: Said, needs: str = "") -> str:
+    def after_question(*answer: EscapedMessage, needs: str = "") -> str:
         for tools in (form.tools([tool(NAME, "A tool.")]), form.tools(None)):
             try:
-                text = render(form.chat([Said("user", ASK), *answer]), tools, not answer).rpartition(ASK)[2]
+                text = render(form.chat([EscapedMessage("user", ASK), *answer]), tools, not answer).rpartition(ASK)[2]
             except RecordError:
                 continue
             return text if needs in text else ""
         return ""
 
     call = {"type": "function", "function": {"name": NAME, "arguments": {KEY: VALUE}}}
-    as_olmo = Said("assistant", "", other={"function_calls": f'{NAME}({KEY}="{VALUE}")'})
+    as_olmo = EscapedMessage("assistant", "", other={"function_calls": f'{NAME}({KEY}="{VALUE}")'})
     return _Renders(
         served=after_question(),
-        plain=after_question(Said("assistant", ANSWER)),
-        thinking=after_question(Said("assistant", ANSWER, thought=OTHER), needs=OTHER),
-        calling=after_question(Said("assistant", "", calls=[call]) if traits.calls else as_olmo, needs=VALUE),
+        plain=after_question(EscapedMessage("assistant", ANSWER)),
+        thinking=after_question(EscapedMessage("assistant", ANSWER, thought=OTHER), needs=OTHER),
+        calling=after_question(EscapedMessage("assistant", "", calls=[call]) if traits.calls else as_olmo, needs=VALUE),
         literals=render.literals(),
     )

@@ -28,7 +28,7 @@ _PROMPT_TOKENS = 2048
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
-class Request(NamedTuple):
+class GenerationRequest(NamedTuple):
     prompt: list[int]
     room: int
     """The most new tokens."""
@@ -116,7 +116,7 @@ transformers.AttentionInterface.register(_SLOTTED, _attend)
 @dataclass
 class _Running:
     number: int
-    request: Request
+    request: GenerationRequest
     answer: list[int] = field(default_factory=list)
 
     @property
@@ -126,7 +126,7 @@ class _Running:
 
 
 def decode(
-    model: Any, requests: Sequence[Request], stops: Collection[int], slots: int
+    model: Any, requests: Sequence[GenerationRequest], stops: Collection[int], slots: int
 ) -> Iterator[tuple[int, list[int]]]:
     """Gives the number of each request with its answer, as they end. An answer includes its stop token."""
     cache = SlotCache(model, min(slots, len(requests)), max(request.longest for request in requests))
@@ -149,7 +149,7 @@ def decode(
                     running[slot] = last
 
 
-def _start(cache: SlotCache, running: list[_Running], number: int, request: Request) -> _Running:
+def _start(cache: SlotCache, running: list[_Running], number: int, request: GenerationRequest) -> _Running:
     """Read a prompt into the next free slot."""
     slot, prompt = len(running), request.prompt
     common = [len(os.path.commonprefix([prompt[:-1], each.request.prompt])) for each in running]

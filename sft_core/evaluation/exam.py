@@ -16,8 +16,8 @@ from sft_core.evaluation.likelihood import Scored, has_preferences, tally_likeli
 from sft_core.evaluation.metric import Case, Metric
 from sft_core.evaluation.metrics import choose_metrics
 from sft_core.evaluation.questions import Question
-from sft_core.evaluation.rows import Rows, sample
-from sft_core.evaluation.scoring import Part, Sheet, tally_cases
+from sft_core.evaluation.rows import ValidationRows, sample
+from sft_core.evaluation.scoring import Sheet, SourceSheet, tally_cases
 from sft_core.evaluation.serving.chats import ChatTemplate
 from sft_core.store.row_hashes import hash_tokens
 
@@ -46,7 +46,7 @@ class _Item:
 
 class Exam:
     def __init__(
-        self, rows: dict[str, Rows], tokenizer: Any, stop_ids: list[int], settings: EvaluationSettings
+        self, rows: dict[str, ValidationRows], tokenizer: Any, stop_ids: list[int], settings: EvaluationSettings
     ) -> None:
         self._rows, self._settings = rows, settings
         reader, most_rows = AnswerReader(tokenizer), max(settings.generations, _ROWS_TO_PICK_METRICS)
@@ -88,7 +88,7 @@ class Exam:
             rows, log_probs = self._rows[source], None
             if source in scored:
                 tallies, log_probs = tally_likelihoods(rows, scored[source]) | tallies, scored[source].log_probs
-            sheet[source] = Part(len(rows), rows.left_out, tallies, generations, log_probs)
+            sheet[source] = SourceSheet(len(rows), rows.left_out, tallies, generations, log_probs)
         return sheet
 
     def add_rewards(self, sheet: Sheet, against: Sheet | None, stored: dict[int, float]) -> None:

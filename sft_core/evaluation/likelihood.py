@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sft_core.data.examples import Examples, Per
 from sft_core.data.model_rows import prompt_key, rows_of, weight_by_example
 from sft_core.evaluation.metric import Floats, Metric
-from sft_core.evaluation.rows import Rows
+from sft_core.evaluation.rows import ValidationRows
 from sft_core.evaluation.scoring import Tallies
 from sft_core.evaluation.statistics import Tallied
 
@@ -39,7 +39,7 @@ class Scored(NamedTuple):
     """[examples]: summed over the targets, each times its weight. A pair has that of its chosen row."""
 
 
-def tally_likelihoods(rows: Rows, scored: Scored) -> Tallies:
+def tally_likelihoods(rows: ValidationRows, scored: Scored) -> Tallies:
     examples = rows.examples
     is_good = examples["desirable"] if "desirable" in examples.columns else np.ones(len(examples), bool)
     found = zip(rows.groups, scored.losses, weight_by_example(examples), is_good, strict=True)
@@ -51,7 +51,7 @@ def tally_likelihoods(rows: Rows, scored: Scored) -> Tallies:
     return {metric: found for metric, found in tallies.items() if found}
 
 
-def tally_rewards(rows: Rows, rewards: Floats) -> Tallies:
+def tally_rewards(rows: ValidationRows, rewards: Floats) -> Tallies:
     """`rewards` are [rows]: a model's log-probabilities, less those of its reference."""
     answers = _Answers.of(rows)
     if rows.examples.are_pairs:
@@ -74,7 +74,7 @@ class _Answers(NamedTuple):
     """A good row and a bad one that answer the same prompt."""
 
     @classmethod
-    def of(cls, rows: Rows) -> "_Answers":
+    def of(cls, rows: ValidationRows) -> "_Answers":
         examples = rows.examples
         lengths = np.diff(rows_of(examples).offsets(Per.TARGET))
         if examples.are_pairs:

@@ -13,7 +13,7 @@ from sft_core.data.model_rows import rows_of, sum_by_row, target_weights
 from sft_core.data.rows import Int64
 from sft_core.evaluation import decoding
 from sft_core.evaluation.answers import Answer, AnswerReader
-from sft_core.evaluation.decoding import Request
+from sft_core.evaluation.decoding import GenerationRequest
 from sft_core.evaluation.likelihood import Scored
 from sft_core.evaluation.questions import Question
 from sft_core.images.inputs import inputs_by_token, joined
@@ -59,7 +59,9 @@ class LocalModel:
     def answer(self, questions: Sequence[Question], max_new_tokens: Sequence[int]) -> list[Answer]:
         limit = max_positions(self._model.config)
         requests = [
-            Request(question.prompt, min(room, limit - len(question.prompt)) if limit else room, question.images)
+            GenerationRequest(
+                question.prompt, min(room, limit - len(question.prompt)) if limit else room, question.images
+            )
             for question, room in zip(questions, max_new_tokens, strict=True)
         ]
         answers, decode = {}, self._tokenizer.decode
@@ -72,7 +74,7 @@ class LocalModel:
                 progress.report(progress.Event("generate", 1))
         return [answers[number] for number in range(len(requests))]
 
-    def _generate(self, requests: list[Request]) -> Iterator[tuple[int, list[int]]]:
+    def _generate(self, requests: list[GenerationRequest]) -> Iterator[tuple[int, list[int]]]:
         if any(request.images for request in requests):  # Each family has its own way to put an image into a prompt.
             return self._in_padded_batches(requests, self._batch_size or _PROMPTS_WITH_IMAGES)
         longest = max(request.longest for request in requests)
@@ -89,7 +91,9 @@ class LocalModel:
         slots = min(self._batch_size or _USEFUL_SLOTS[device.type], max(fitting, 1))
         return decoding.decode(self._model, requests, self._stops, slots)
 
-    def _in_padded_batches(self, requests: list[Request], most: int | None) -> Iterator[tuple[int, list[int]]]:
+    def _in_padded_batches(
+        self, requests: list[GenerationRequest], most: int | None
+    ) -> Iterator[tuple[int, list[int]]]:
         """The plain path, through the model's own `generate` and cache."""
         for numbers in _padded_batches(requests, most or len(requests), max_positions(self._model.config)):
             prompts = [requests[number].prompt for number in numbers]
@@ -104,14 +108,14 @@ class LocalModel:
                 ends = [place + 1 for place, token in enumerate(answer) if token in self._stops]
                 yield number, answer[: min([*ends, requests[number].room])]
 
-    def _image_inputs(self, requests: list[Request], ids: Int64) -> dict[str, torch.Tensor]:
+    def _image_inputs(self, requests: list[GenerationRequest], ids: Int64) -> dict[str, torch.Tensor]:
         if (reader := self._module.images) is None:
             return {}
         pixels = joined([reader.pixels(request.images) for request in requests if request.images])
         return on_device(pixels | inputs_by_token(reader.processor, pixels, ids, None), self._module.device)
 
 
-def _padded_batches(requests: list[Request], most: int, positions: int | None) -> list[list[int]]:
+def _padded_batches(requests: list[GenerationRequest], most: int, positions: int | None) -> list[list[int]]:
     """Requests of like room. Padding must not use up another row's positions."""
     batches: list[list[int]] = []
     for number in sorted(range(len(requests)), key=lambda number: requests[number].room):

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Rows:
+class ValidationRows:
     """Those of one source."""
 
     table: pa.Table
@@ -52,7 +52,7 @@ def sample(values: list[T], most: int) -> list[T]:
     return [values[place] for place in np.sort(permutation(len(values), "eval")[:most]).tolist()]
 
 
-def read_validation(store: Store, manifest: Manifest, trained: Hashes) -> dict[str, Rows]:
+def read_validation(store: Store, manifest: Manifest, trained: Hashes) -> dict[str, ValidationRows]:
     """For each source that has validation rows."""
     found = {}
     for source in manifest.sources:
@@ -60,5 +60,5 @@ def read_validation(store: Store, manifest: Manifest, trained: Hashes) -> dict[s
             table = pa.concat_tables(table for shard in shards for _, table in read_blocks(store, shard))
             was_trained = np.isin(hash_rows(examples_of(table)), trained)
             was_trained |= np.isin(hash_groups(source, table["group"]), trained)
-            found[source] = Rows(table.filter(~was_trained), left_out=int(was_trained.sum()))
+            found[source] = ValidationRows(table.filter(~was_trained), left_out=int(was_trained.sum()))
     return found

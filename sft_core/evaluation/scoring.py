@@ -10,7 +10,7 @@ from sft_core.evaluation.statistics import Tallied, compare, interval, score
 Tallies = dict[Metric, list[Tallied]]
 
 
-class Part(NamedTuple):
+class SourceSheet(NamedTuple):
     """How a model did on one source."""
 
     rows: int
@@ -21,7 +21,7 @@ class Part(NamedTuple):
     """Of each row."""
 
 
-Sheet = dict[str, Part]
+Sheet = dict[str, SourceSheet]
 """By source."""
 
 
@@ -53,7 +53,7 @@ def compare_sheets(ours: Sheet, theirs: Sheet) -> dict[str, Comparison]:
     return {metric.name: compare(metric, first[metric], second[metric]) for metric in first if metric in second}
 
 
-def _scores(part: Part) -> Scores:
+def _scores(part: SourceSheet) -> Scores:
     intervals = {metric.name: interval(metric, tallies) for metric, tallies in part.tallies.items()}
     counts = {
         "rows": part.rows,

@@ -12,7 +12,7 @@ from sft_core.images.decoding import BadImageError
 from sft_core.store import remote
 
 
-class Found(NamedTuple):
+class FoundImage(NamedTuple):
     url: str
     size: int
     stamp: str
@@ -48,14 +48,14 @@ class ImageFolders:
     """Each folder to try, with the one that a path from there must stay in."""
     access: remote.Access
 
-    def find(self, path: str) -> Found | BadImageError:
+    def find(self, path: str) -> FoundImage | BadImageError:
         """As text, the result changes whenever the path leads elsewhere, or to a file that has been written."""
         try:
             return self._find(path)
         except BadImageError as error:
             return error
 
-    def _find(self, path: str) -> Found:
+    def _find(self, path: str) -> FoundImage:
         if "://" in path and path.partition("://")[0] not in ("file", "s3", "hf"):
             raise BadImageError("is a URL, and none is ever fetched", "Download it, and give its path.")
         if "\0" in path:
@@ -71,7 +71,7 @@ class ImageFolders:
         # No message names a folder, since the ledger is a part of the version, wherever that is built.
         raise BadImageError("is missing", "If its path starts from another folder, name that in image_root.")
 
-    def read(self, found: Found) -> bytes:
+    def read(self, found: FoundImage) -> bytes:
         try:
             return remote.read(found.url, 0, found.size, self.access)
         except TransientError:
@@ -79,7 +79,7 @@ class ImageFolders:
         except (SftError, FileNotFoundError) as error:
             raise BadImageError(f"cannot be read ({error})") from None
 
-    def _file_at(self, url: str) -> Found | None:
+    def _file_at(self, url: str) -> FoundImage | None:
         try:
             entry = remote.attempt(url, remote.info, self.access)
         except TransientError:
@@ -88,7 +88,7 @@ class ImageFolders:
             return None
         except (SftError, OSError) as error:
             raise BadImageError(f"cannot be read ({error})") from None
-        return Found(url, entry["size"], remote.stamp(entry)) if entry["type"] == "file" else None
+        return FoundImage(url, entry["size"], remote.stamp(entry)) if entry["type"] == "file" else None
 
 
 def _resolved(start: str, path: str) -> str:

@@ -16,7 +16,7 @@ from sft_core.config.training import Batching
 from sft_core.data.examples import Examples
 from sft_core.data.rows import Int64
 from sft_core.images.reader import Decoded
-from sft_core.loader.cache import BlockCache, ExtraColumns, Rows
+from sft_core.loader.cache import BlockCache, BlockRows, ExtraColumns
 from sft_core.loader.order import Sequential, Shuffled
 from sft_core.loader.records import Records
 from sft_core.store.manifest import Shard
@@ -121,7 +121,7 @@ class Batches(torch.utils.data.Dataset[Any]):
             self._local = _Local(cache)
         return self._local
 
-    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[list[Rows]]]:
+    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[list[BlockRows]]]:
         """The rows of each item. Only a record may have some in several blocks."""
         local = self._opened()
         if local.epoch != epoch:
@@ -132,7 +132,7 @@ class Batches(torch.utils.data.Dataset[Any]):
         elif self.ordering.batching == "packing":
             wanted = [[pack] for pack in local.cache.packs(items)]
         else:
-            wanted = [[Rows(block, [row])] for block, row in items.tolist()]
+            wanted = [[BlockRows(block, [row])] for block, row in items.tolist()]
         for stretch in local.order.upcoming(step, self.first, self.last):
             if stretch not in local.requested:
                 local.requested.add(stretch)

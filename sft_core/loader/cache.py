@@ -42,7 +42,7 @@ _BLOCKS_IN_USE = 4 * LANES * WINDOW_BLOCKS
 _THREADS = 4
 
 
-class Rows(NamedTuple):
+class BlockRows(NamedTuple):
     """Some rows of one block."""
 
     block: int
@@ -173,12 +173,12 @@ class BlockCache:
         self._open(items[:, 0].tolist())
         return np.array([self._entries[block].lengths[row] for block, row in items.tolist()], np.int64)
 
-    def packs(self, items: Int64) -> list[Rows]:
+    def packs(self, items: Int64) -> list[BlockRows]:
         """The rows of each of these packed sequences."""
         self._open(items[:, 0].tolist())
-        return [Rows(block, self._entries[block].packs[index]) for block, index in items.tolist()]
+        return [BlockRows(block, self._entries[block].packs[index]) for block, index in items.tolist()]
 
-    def read(self, wanted: list[Rows]) -> Examples:
+    def read(self, wanted: list[BlockRows]) -> Examples:
         """With no rows, the result still has the dataset's columns."""
         self._open(block for block, _ in wanted)
         entry = next(iter(self._entries.values()), None) or self._load(0)
@@ -194,7 +194,7 @@ class BlockCache:
             columns[name] = Ragged(np.frombuffer(bytearray().join(cells), value_type), offsets)
         return expand(columns)
 
-    def origins(self, wanted: Rows) -> list[str]:
+    def origins(self, wanted: BlockRows) -> list[str]:
         return list(read_block(*self._place(wanted.block), ["origin"])["origin"].take(list(wanted.rows)).to_pylist())
 
     def _place(self, block: int) -> tuple[Store, Shard, pq.FileMetaData, int]:
@@ -245,10 +245,10 @@ class BlockCache:
         with locked(self._folder, "usage"):
             if self._limit_grows:  # The manifest does not tell the size of optional columns.
                 self._limit = max(self._limit, min(len(self._blocks), _BLOCKS_IN_USE) * len(data))
-            self._make_room(_CHECKSUM_BYTES + len(data))
+            self._evict_for(_CHECKSUM_BYTES + len(data))
             temporary.replace(path)
 
-    def _make_room(self, size: int) -> None:
+    def _evict_for(self, size: int) -> None:
         """A running total spares a scan of the folder for each block. It can only err on the high side."""
         usage = self._folder / "usage"
         total = usage.read_bytes() if usage.exists() else b""

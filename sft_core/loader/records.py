@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from sft_core.data.hashing import key_of
 from sft_core.data.rows import Int64, offsets_of
-from sft_core.loader.cache import Rows, locked, using_folder
+from sft_core.loader.cache import BlockRows, locked, using_folder
 from sft_core.store import remote
 from sft_core.store.manifest import Shard
 from sft_core.store.row_hashes import hash_rows
@@ -49,10 +49,10 @@ class Records:
         self.counts: Int64 = np.array([int.from_bytes(bits).bit_count() for bits in self._bits], np.int64)
         """[blocks]: how many records start in each."""
 
-    def rows_of(self, block: int, index: int) -> list[Rows]:
+    def rows_of(self, block: int, index: int) -> list[BlockRows]:
         """The rows of a block's `index`th record, in each block that has some."""
         first, *later = self._starts(block)[index : index + 2].tolist()
-        found = [Rows(block, range(first, later[0] if later else self._sizes[block]))]
+        found = [BlockRows(block, range(first, later[0] if later else self._sizes[block]))]
         return found if later else found + self._rest(block)
 
     def blocks_for(self, block: int) -> list[int]:
@@ -62,13 +62,13 @@ class Records:
     def _starts(self, block: int) -> Int64:
         return np.flatnonzero(np.unpackbits(np.frombuffer(self._bits[block], np.uint8)))
 
-    def _rest(self, block: int) -> list[Rows]:
+    def _rest(self, block: int) -> list[BlockRows]:
         """The rows that a block's last record has in later ones."""
         rest = []
         for later in range(block + 1, len(self._sizes)):
             starts = self._starts(later)
             if end := starts[0] if len(starts) else self._sizes[later]:
-                rest.append(Rows(later, range(end)))
+                rest.append(BlockRows(later, range(end)))
             if len(starts):
                 break
         return rest

@@ -9,7 +9,7 @@ from sft_core.data.ledger import FLAGS_SHOWN, Ledger
 from sft_core.errors import SftError
 from sft_core.escapes import escaped
 from sft_core.pipeline.encoded import EncodedPartition
-from sft_core.pipeline.losses import Tally
+from sft_core.pipeline.rejects import Tally
 from sft_core.pipeline.selection import Selection
 from sft_core.pipeline.setup import Setup
 from sft_core.store.manifest import (
@@ -33,10 +33,10 @@ _FEWEST_LINES = 10
 def faults(setup: Setup, ledger: Tally) -> Tally:
     """The rejects and the lost answers that count towards `max_reject_fraction`."""
     stages = [*setup.sources[0].stages, *setup.frame_stages]
-    by_design = {reason for stage in stages for reason in stage.by_design}
+    expected_reasons = {reason for stage in stages for reason in stage.expected_reasons}
     if ledger.by_reason()["line_too_long"] < _FEWEST_LINES:
-        by_design.add("line_too_long")
-    return ledger.where(lambda kind: ledger.shares[kind] > 0 and kind.reason not in by_design)
+        expected_reasons.add("line_too_long")
+    return ledger.where(lambda kind: ledger.shares[kind] > 0 and kind.reason not in expected_reasons)
 
 
 def check_rejects(setup: Setup, selection: Selection, ledger: Tally, latest: Manifest | None = None) -> None:

@@ -12,9 +12,9 @@ from sft_core.data.targets import count_shared
 from sft_core.errors import SftError
 from sft_core.pipeline import workers
 from sft_core.pipeline.inputs import Start, list_inputs
-from sft_core.pipeline.losses import Tally, write_ledger
 from sft_core.pipeline.plan import Plan
 from sft_core.pipeline.prepare import encode
+from sft_core.pipeline.rejects import Tally, write_ledger
 from sft_core.pipeline.selection import Selection, chosen_rows, select
 from sft_core.pipeline.stage_list import STAGES
 from sft_core.stages.base import RecordStage

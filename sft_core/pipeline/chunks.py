@@ -37,10 +37,10 @@ class _KeepChunkText(RecordStage):
     def run(self, batches: Iterable[list[Record]], ledger: Ledger) -> Iterator[list[Record]]:
         for records in batches:
             for record in records:
-                if record.pair:
-                    fields: dict[str, object] = dict(zip(("src", "trg"), record.pair, strict=True))
-                    if self.both_directions and record.languages:
-                        fields |= zip(("src_lang", "trg_lang"), record.languages, strict=True)
+                if record.parallel.chunk:
+                    fields: dict[str, object] = dict(zip(("src", "trg"), record.parallel.chunk, strict=True))
+                    if self.both_directions and record.parallel.languages:
+                        fields |= zip(("src_lang", "trg_lang"), record.parallel.languages, strict=True)
                     if isinstance(self.loss_weight, str):
                         fields[self.loss_weight] = record.loss_weight
                     if record.pin:
@@ -48,7 +48,7 @@ class _KeepChunkText(RecordStage):
                     record.pin, record.as_json = Pin.NONE, orjson.dumps((record.columns or {}) | fields)
                 else:
                     ledger.reject(record, RecordError("not_parallel", "it has no src and trg."))
-            yield [record for record in records if record.pair]
+            yield [record for record in records if record.parallel.chunk]
 
 
 def write_chunks(recipe: Recipe, with_origin: bool, force: bool = False) -> ChunkSummary:

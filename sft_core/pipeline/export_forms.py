@@ -17,7 +17,7 @@ from sft_core.stages.encode import EncoderStage
 from sft_core.stages.encode.overlong import exchange_starts
 from sft_core.stages.encode.preferences import preference_table
 from sft_core.stages.encode.rows import Rows
-from sft_core.stages.encode.templates.forms import Said, link_calls
+from sft_core.stages.encode.templates.forms import EscapedMessage, link_calls
 
 WEIGHT_COLUMN = "loss_weight"
 """Holds the weight of a record whose messages cannot. The ledger counts those under this name."""
@@ -135,7 +135,9 @@ def _parts(message: Message) -> Iterator[Fields]:
 
 def _with_linked_ids(messages: list[Fields]) -> list[Fields]:
     """OpenAI and Mistral refuse a call with no id, and a result that names no call."""
-    said = [Said(message["role"], "", calls=message.get("tool_calls", []), other=message) for message in messages]
+    said = [
+        EscapedMessage(message["role"], "", calls=message.get("tool_calls", []), other=message) for message in messages
+    ]
     given = {call["id"] for each in said for call in each.calls if call.get("id")}
     for message, linked in zip(messages, link_calls(said, keep_ids=True), strict=True):
         if linked.calls:

@@ -32,7 +32,7 @@ _KINDS = [
 
 
 @dataclass(frozen=True)
-class Decision:
+class Choice:
     question: str
     chosen: Advice
     others: list[Advice]
@@ -42,7 +42,7 @@ class Decision:
 @dataclass
 class DraftSource:
     settings: dict[str, Any]
-    decisions: list[Decision] = field(default_factory=list)
+    decisions: list[Choice] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     """The unused fields that would get a warning."""
     lengths: list[int] = field(default_factory=list)
@@ -101,7 +101,7 @@ def _settle(source: DraftSource, draft: FirstRecipe, store: Store, choose: Choos
 
 def _check_rejects(setup: SourceSetup, totals: Ledger, limit: float) -> None:
     """Raises what the commonest reject advises, if a build would stop. Or if an encoding would save a record."""
-    expected = {reason for stage in setup.stages for reason in stage.by_design}
+    expected = {reason for stage in setup.stages for reason in stage.expected_reasons}
     rejects = [loss for loss in totals.losses if loss.whole and loss.reason not in expected]
     if not totals.read:
         raise SftError(f"{setup.settings.path} is empty: it holds no records. Check the path.")
@@ -130,7 +130,7 @@ def _decide(error: AmbiguousError, source: DraftSource, draft: FirstRecipe, choo
     if answer is None and not (ways and ways[0].is_guess):
         raise error
     chosen = answer or ways[0]
-    source.decisions.append(Decision(error.problem, chosen, [way for way in ways if way != chosen], answer is not None))
+    source.decisions.append(Choice(error.problem, chosen, [way for way in ways if way != chosen], answer is not None))
     for name, value in chosen.settings.items():
         (source.settings if name in Source.model_fields else draft.settings)[name] = value
 

@@ -56,7 +56,7 @@ class Workload:
         return sum(partition.piece.size * partition.piece.cost for partition in self.partitions)
 
 
-class Run:
+class PartitionRun:
     """The record stages over one piece of a file. Iterating gives tables of rows, and may stop at any one."""
 
     def __init__(
@@ -154,7 +154,7 @@ def hash_of_output(stages: list[RecordStage], pieces: list[Piece]) -> str:
     """Of all that these stages give and note."""
     state = xxh3_128()
     for piece in pieces:
-        run = Run(stages, piece)
+        run = PartitionRun(stages, piece)
         for batch in run:
             state.update(dumps(batch))
         state.update(dumps(run.ledger()))
@@ -188,7 +188,7 @@ def _encode(partition: Partition, store: Store, warnings: list[str]) -> None:
     if partition.key:
         run = _write_rows(partition, keep_words, store, partition.key, warnings)
     else:
-        deque(run := Run(up_to_words(partition.stages), partition.piece, keep_words, lambda _: None), maxlen=0)
+        deque(run := PartitionRun(up_to_words(partition.stages), partition.piece, keep_words, lambda _: None), maxlen=0)
         partition.piece.file.check_unchanged()
     if words:
         words.finish(run.ledger())
@@ -198,7 +198,9 @@ def up_to_words(stages: list[RecordStage]) -> list[RecordStage]:
     return stages[: stages.index(KeepWords()) + 1]
 
 
-def _write_rows(partition: Partition, keep_words: KeepBatch | None, store: Store, key: str, warnings: list[str]) -> Run:
+def _write_rows(
+    partition: Partition, keep_words: KeepBatch | None, store: Store, key: str, warnings: list[str]
+) -> PartitionRun:
     writer, batches, keys, losses = BlobWriter(store, key), [], [DRIVER_KEYS.empty_table()], []
 
     def keep_losses(found: list[Loss]) -> None:
@@ -206,7 +208,7 @@ def _write_rows(partition: Partition, keep_words: KeepBatch | None, store: Store
             losses.append(writer.add_table(pa.Table.from_pylist([loss._asdict() for loss in found], LOSSES)))
 
     images = SourceWriter(store, key)
-    run = Run(partition.stages, partition.piece, keep_words, keep_losses, images.add)
+    run = PartitionRun(partition.stages, partition.piece, keep_words, keep_losses, images.add)
     for table in run:
         if len(table):
             batches.append(writer.add_batch(table))

@@ -9,7 +9,7 @@ from sft_core.config.recipe import Recipe
 from sft_core.data.ledger import Ledger, Loss
 from sft_core.data.rows import Row
 from sft_core.data.schema import examples_of
-from sft_core.pipeline.partition import Run
+from sft_core.pipeline.partition import PartitionRun
 from sft_core.pipeline.setup import SourceSetup, set_up
 from sft_core.pipeline.stage_list import STAGES
 from sft_core.pipeline.survey import survey
@@ -74,7 +74,7 @@ def _first_rows(source: SourceSetup, count: int, warnings: list[str]) -> SourceP
     for file in source.files:
         if has_seen_enough(0):
             break
-        run = Run(source.stages, Piece(file, 0, file.size, batch_records=1))
+        run = PartitionRun(source.stages, Piece(file, 0, file.size, batch_records=1))
         for table in run:
             examples, lines = examples_of(table), table["line"].to_pylist()
             found.rows += [(f"{file.name}:{line}", examples.row(index)) for index, line in enumerate(lines)]

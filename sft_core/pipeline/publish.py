@@ -17,8 +17,8 @@ from sft_core.errors import SftError
 from sft_core.escapes import escaped
 from sft_core.pipeline import accounts, gates
 from sft_core.pipeline.archives import Archives
-from sft_core.pipeline.losses import Tally, store_ledger, write_ledger
 from sft_core.pipeline.plan import IO_THREADS, Plan
+from sft_core.pipeline.rejects import Tally, store_ledger, write_ledger
 from sft_core.pipeline.selection import Selection, chosen_rows
 from sft_core.pipeline.transforms import advice_on_slow_transforms
 from sft_core.stages.shard import ShardJob, Slice, Written, plan_shards

@@ -169,7 +169,9 @@ def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame,
     first_row = np.flatnonzero(np.diff(ids, prepend=-1))  # [records]
     edges = np.append(first_row, len(keys))  # [records + 1]
     firsts, places = keys if len(first_row) == len(keys) else keys[first_row], places[owner[first_row]]
-    records = firsts.select("high", "low", "group", "asked", "whole", "openings", "pin").with_columns(
+    records = firsts.select(
+        "content_hash_hi", "content_hash_lo", "group", "prompt_hash", "messages_hash", "prefix_hashes", "pin"
+    ).with_columns(
         id=pl.Series(ids[first_row]),
         line=firsts["line"] + places["line"],
         source=places["source"],

@@ -9,12 +9,12 @@ from sft_core.data.advice import AmbiguousError
 from sft_core.data.hashing import sha256
 from sft_core.data.ledger import Ledger
 from sft_core.pipeline import workers
-from sft_core.pipeline.partition import Run
+from sft_core.pipeline.partition import PartitionRun
 from sft_core.pipeline.stage_list import StageList, frame_stages, record_stages
 from sft_core.pipeline.tokenizer_cache import cached
 from sft_core.stages.base import RecordStage
 from sft_core.stages.encode.tokenizer import SavedTokenizer
-from sft_core.stages.encode.tokens.resolve import Request, ResolvedTokenizer, resolve
+from sft_core.stages.encode.tokens.resolve import ResolvedTokenizer, TokenizerRequest, resolve
 from sft_core.stages.frames import FrameStage
 from sft_core.stages.ingest.files.inputs import InputFile, Piece, find_all_files, find_files
 from sft_core.store.manifest import File, TokenizerInfo
@@ -39,7 +39,7 @@ class SourceSetup:
         ready: list[RecordStage] = []
         with contextlib.redirect_stdout(sys.stderr):  # The user's code may print.
             for stage in self.stages:
-                ready.append(stage.prepared(batch for piece in pieces for batch in Run(ready, piece)))
+                ready.append(stage.prepared(batch for piece in pieces for batch in PartitionRun(ready, piece)))
         return replace(self, stages=ready)
 
     def revised(self, totals: Ledger) -> "SourceSetup":
@@ -71,7 +71,7 @@ class Setup:
 
 def check_reachable(recipe: Recipe) -> None:
     """Fail at once on the commonest mistakes, before anything is started or written."""
-    Request.of(recipe)
+    TokenizerRequest.of(recipe)
     claim_dataset(Store(recipe.out))
     for source in complete_sources(recipe):
         find_files(source, recipe.out)
@@ -81,7 +81,7 @@ def set_up(
     recipe: Recipe, store: Store, stages: StageList, fast_tokenizer: bool = True, rebuild: bool = False
 ) -> Setup:
     sources = complete_sources(recipe)
-    request = Request.of(recipe)
+    request = TokenizerRequest.of(recipe)
     found = find_all_files(sources, recipe.out)
 
     def resolve_anew() -> ResolvedTokenizer:

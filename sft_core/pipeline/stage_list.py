@@ -13,10 +13,8 @@ from sft_core.data.hashing import key_of, sha256
 from sft_core.images.paths import ImageRoot
 from sft_core.images.processor import SavedProcessor
 from sft_core.pipeline import workers
-from sft_core.stages.align import Realign
 from sft_core.stages.base import KeepWords, RecordStage, Stage
 from sft_core.stages.check import Check
-from sft_core.stages.chunk import Chunk
 from sft_core.stages.clean import Clean
 from sft_core.stages.conflicts import Conflicts
 from sft_core.stages.decontaminate import Decontaminate
@@ -33,6 +31,8 @@ from sft_core.stages.ingest.transform import UserFunction
 from sft_core.stages.leaks import Leaks
 from sft_core.stages.mix import Mix
 from sft_core.stages.near_dedup import NearDedup
+from sft_core.stages.parallel.chunk import Chunk
+from sft_core.stages.parallel.realign import Realign
 from sft_core.stages.split import Split
 from sft_core.stages.weight import Weight
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from sft_core.data.ledger import Ledger
 from sft_core.data.schema import driver_keys, examples_of
-from sft_core.pipeline.partition import Run
+from sft_core.pipeline.partition import PartitionRun
 from sft_core.pipeline.setup import SourceSetup
 from sft_core.stages.base import RecordStage
 from sft_core.stages.ingest.files.inputs import Piece
@@ -28,7 +28,7 @@ def survey(source: SourceSetup, most_records: int, kinds: tuple[type[RecordStage
     stages = running.prepared([Piece(file, 0, file.size) for file in source.files]).stages
     totals, lengths, images = Ledger(), list[int](), 0
     for file in source.files:
-        run = Run(stages, Piece(file, 0, file.size, _BATCH_RECORDS))
+        run = PartitionRun(stages, Piece(file, 0, file.size, _BATCH_RECORDS))
         for batch in run:
             if isinstance(batch, pa.Table):
                 keys = driver_keys(batch)

@@ -13,7 +13,7 @@ from sft_core.data.hashing import checksum, key_of, sha256
 from sft_core.errors import SftError
 from sft_core.pipeline.stage_list import code_key
 from sft_core.stages.encode.tokens.pretrained import Pretrained
-from sft_core.stages.encode.tokens.resolve import Request, ResolvedTokenizer
+from sft_core.stages.encode.tokens.resolve import ResolvedTokenizer, TokenizerRequest
 from sft_core.store.cache import read_json, write_json
 from sft_core.store.storage import Store
 
@@ -26,7 +26,7 @@ class _Entry(BaseModel):
     resolved: ResolvedTokenizer
 
 
-def cached(request: Request, resolve: Callable[[], ResolvedTokenizer]) -> ResolvedTokenizer:
+def cached(request: TokenizerRequest, resolve: Callable[[], ResolvedTokenizer]) -> ResolvedTokenizer:
     key = _key(request)
     if key is None:
         return resolve()
@@ -48,7 +48,7 @@ def _store() -> Store:
     return Store(os.environ.get("SFT_CACHE_DIR") or f"{home}/sft-core")
 
 
-def _key(request: Request) -> str | None:
+def _key(request: TokenizerRequest) -> str | None:
     content = None if request.model.trust_remote_code else _content(request.model)  # Such code could read anything.
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
     return content and key_of(content, sha256(to_json(request)), libraries, code_key())

@@ -18,7 +18,7 @@ from sft_core.pipeline.inputs import CutFile, Inputs, TransformCost
 from sft_core.pipeline.partition import Partition, Workload
 from sft_core.pipeline.plan import IO_THREADS, bundle
 from sft_core.stages.ingest import Ingest
-from sft_core.stages.ingest.files.inputs import Part
+from sft_core.stages.ingest.files.inputs import SpooledPiece
 from sft_core.stages.ingest.transformed import Transformed, transform_piece
 from sft_core.store.cache import Blob, entry_path, key_of_file, read_json, remove_keys, write_json
 from sft_core.store.storage import Store
@@ -74,7 +74,7 @@ def _jobs_of(inputs: Inputs, cut: CutFile) -> list[_Job]:
         return []
     name = _OUTPUT_FORMAT, ingest.transform.name, tag, cut.file.name, ingest.records
     keys = [tag and key_of(*name, piece.start) for piece in cut.pieces]
-    parts = [read_json(inputs.setup.store, entry_path(key), Part) for key in keys if key and not inputs.rebuild]
+    parts = [read_json(inputs.setup.store, entry_path(key), SpooledPiece) for key in keys if key and not inputs.rebuild]
     earlier = [(part.batches if part else None) or [] for part in parts]
     return [
         _Job(uuid.uuid4().hex, None, piece, [ingest], key, list(chain(*earlier[max(0, number - 1) : number + 2])))

@@ -17,7 +17,7 @@ _ODD_SPACES = re.compile(r"^ +| +$| {2,}", re.MULTILINE)
 _LONG_RUN = 4
 
 
-class Span(NamedTuple):
+class StyledText(NamedTuple):
     text: str
     trained: bool
     control: bool
@@ -52,7 +52,7 @@ class Viewer:
         added = self._tokenizer.get_added_tokens_decoder()
         self._controls = {n: token.content for n, token in added.items() if token.special or n in template_ids}
 
-    def spans(self, side: Side, start: int, end: int) -> list[Span]:
+    def spans(self, side: Side, start: int, end: int) -> list[StyledText]:
         """Those of its tokens from `start` to `end`."""
         spans, has_several_weights = [], len(side.weights) > 1
         pieces = islice(self._pieces(side.row), start, end)
@@ -61,7 +61,7 @@ class Viewer:
                 texts = [piece.text for piece in run]
                 for text in _counted(texts) if control else ["".join(texts)]:
                     shown = _ODD_SPACES.sub(lambda match: "·" * len(match[0]), printable(text)).replace("\n", "↵\n")
-                    spans.append(Span(shown, trained, control))
+                    spans.append(StyledText(shown, trained, control))
             if trained and has_several_weights:
                 spans[-1] = spans[-1]._replace(mark=f"×{weight:g}")
         return spans

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from sft_core.data.rows import Row
 from sft_core.report.sides import sides_of
-from sft_core.report.spans import Span, Viewer, printable
+from sft_core.report.spans import StyledText, Viewer, printable
 from sft_core.store.manifest import Counts, Manifest, SourceCounts, SplitCounts
 from sft_core.store.rows import has_weights
 from sft_core.store.storage import Store
@@ -63,7 +63,7 @@ def show_row(console: Console, title: str, viewer: Viewer, row: Row) -> None:
         console.print(text, soft_wrap=True)
 
 
-def _in_colour(spans: list[Span]) -> Text:
+def _in_colour(spans: list[StyledText]) -> Text:
     text = Text()
     for span in spans:
         text.append(span.text, _STYLES[span.trained, span.control])
@@ -71,7 +71,7 @@ def _in_colour(spans: list[Span]) -> Text:
     return text
 
 
-def _in_brackets(spans: list[Span]) -> Text:
+def _in_brackets(spans: list[StyledText]) -> Text:
     text, inside = Text(), False
     for span in spans:
         text.append("⟦" if span.trained and not inside else "⟧" if inside and not span.trained else "")

@@ -28,7 +28,7 @@ _CHARGE = 1.5
 _CONTEXT = 6
 
 
-class Evidence(NamedTuple):
+class Suspicion(NamedTuple):
     """Against the worst turn of a row."""
 
     score: float
@@ -40,7 +40,7 @@ class Evidence(NamedTuple):
     """The id that the model would have put there."""
 
     @classmethod
-    def of(cls, values: Float32) -> "Evidence":
+    def of(cls, values: Float32) -> "Suspicion":
         score, misfit, *places = values.tolist()
         return cls(score, misfit, *map(int, places))
 
@@ -54,7 +54,7 @@ class Evidence(NamedTuple):
 
 
 def weigh(rows: Examples, scorer: Scorer, empty_prompt: Int32) -> Float32:
-    """[rows, the fields of `Evidence`]"""
+    """[rows, the fields of `Suspicion`]"""
     turns, (log_probs, top) = Turns.of(rows), scorer.score(rows, _TOP_K)
     assert top
     misfit = np.full(len(turns.row), -np.inf)

@@ -17,7 +17,7 @@ from sft_core.store.shards import read_blocks
 from sft_core.store.storage import Store
 
 
-class Part(NamedTuple):
+class FoldedBlock(NamedTuple):
     """The rows of one block that are meant to be right: chosen answers, and good ones."""
 
     table: pa.Table
@@ -38,12 +38,12 @@ class Folds:
     count: int
     seed: int
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[FoldedBlock]:
         for shard in self.manifest.shards:
             for _, table in read_blocks(self.store, shard):
                 table = table.filter(table["desirable"]) if "desirable" in example_columns(table.schema) else table
                 if len(table):
-                    yield Part(table, shard.split, fold_of(table, self.count, self.seed))
+                    yield FoldedBlock(table, shard.split, fold_of(table, self.count, self.seed))
 
     def sample(self, most: int) -> pa.Table:
         """The distinct rows of the lowest draws."""

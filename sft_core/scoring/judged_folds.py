@@ -21,7 +21,7 @@ from sft_core.data.rows import Float32, Int32
 from sft_core.data.schema import examples_of
 from sft_core.loader.cache import default_folder, using_folder
 from sft_core.scoring.adapters import Adapters, Weights
-from sft_core.scoring.evidence import Evidence, weigh
+from sft_core.scoring.evidence import Suspicion, weigh
 from sft_core.scoring.folds import Folds, fold_of
 from sft_core.scoring.turns import empty_prompt
 from sft_core.store.sealed import seal_bytes, unseal_bytes
@@ -35,7 +35,7 @@ _EVIDENCE = "evidence"
 class JudgedFold(NamedTuple):
     adapter: Weights
     evidence: Float32
-    """[rows, the fields of `Evidence`], in the order of the dataset."""
+    """[rows, the fields of `Suspicion`], in the order of the dataset."""
 
 
 def judge_folds(adapters: Adapters, folds: Folds, sample: pa.Table) -> Iterator[JudgedFold]:
@@ -61,7 +61,7 @@ def _judge(adapters: Adapters, folds: Folds, fold: int, prompt: Int32) -> Float3
     def rows_of_fold() -> Iterator[Examples]:
         return (part.rows.take(np.flatnonzero(part.fold == fold)) for part in folds.parts())
 
-    scorer, found = adapters.scorer(), [np.zeros((0, len(Evidence._fields)), np.float32)]
+    scorer, found = adapters.scorer(), [np.zeros((0, len(Suspicion._fields)), np.float32)]
     progress.report(progress.Event("score", total=sum(map(len, rows_of_fold()))))
     for chunk in (chunk for rows in rows_of_fold() for chunk in chunks(rows, adapters.job.ranks)):
         found.append(weigh(chunk, scorer, prompt))

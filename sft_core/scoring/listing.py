@@ -9,13 +9,13 @@ from sft_core.data.schema import examples_of
 from sft_core.errors import SftError
 from sft_core.store.manifest import read_manifest
 from sft_core.store.row_hashes import hash_tokens
-from sft_core.store.scores import Scores
+from sft_core.store.scores import ScoreStore
 from sft_core.store.shards import read_blocks
 from sft_core.store.storage import Store
 
 
 def list_losses(store: Store, result: ScoreResult) -> Iterator[dict[str, Any]]:
-    scores = Scores([store], result.fingerprint, result.top_k)  # Files of a lower k have not been checked.
+    scores = ScoreStore([store], result.fingerprint, result.top_k)  # Files of a lower k have not been checked.
     for shard in read_manifest(store, result.dataset_version).shards:
         for block, table in read_blocks(store, shard):
             examples = examples_of(table)

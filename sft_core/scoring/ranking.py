@@ -20,8 +20,8 @@ from sft_core.evaluation.answers import Answer
 from sft_core.evaluation.local_model import LocalModel
 from sft_core.evaluation.questions import Question, images_before
 from sft_core.scoring.adapters import Adapters
-from sft_core.scoring.evidence import Evidence
-from sft_core.scoring.folds import Folds, Part
+from sft_core.scoring.evidence import Suspicion
+from sft_core.scoring.folds import FoldedBlock, Folds
 from sft_core.scoring.judged_folds import JudgedFold, judge_folds
 from sft_core.scoring.turns import OPENING, Turns, empty_prompt
 from sft_core.scoring.word_model import Opinion, WordModel
@@ -37,7 +37,7 @@ _FEWEST, _MOST, _ROWS_FOR_EACH = 10, 1000, 20
 
 class _Candidate(NamedTuple):
     score: float
-    evidence: Evidence
+    evidence: Suspicion
     opinion: Opinion | None
     question: Question
     """The turn that the evidence is of."""
@@ -90,7 +90,7 @@ def _worst(folds: Folds, judged: list[JudgedFold], word_models: dict[str, WordMo
     unread, found = [fold.evidence for fold in judged], dict[tuple[str, str | int], _Candidate]()
     are_pairs = folds.manifest.kind == "pairs"
     for part in folds.parts():
-        evidence = np.zeros((len(part.fold), len(Evidence._fields)), np.float32)
+        evidence = np.zeros((len(part.fold), len(Suspicion._fields)), np.float32)
         for fold, count in enumerate(np.bincount(part.fold).tolist()):
             evidence[part.fold == fold], unread[fold] = unread[fold][:count], unread[fold][count:]
         words = word_models.get(part.table["source"][0].as_py())
@@ -101,7 +101,7 @@ def _worst(folds: Folds, judged: list[JudgedFold], word_models: dict[str, WordMo
             least = min(found, key=lambda key: found[key].score) if len(found) == top else None
             if least and scores[row] <= found[least].score:
                 break
-            new = _candidate(part, row, float(scores[row]), Evidence.of(evidence[row]), opinions.get(row))
+            new = _candidate(part, row, float(scores[row]), Suspicion.of(evidence[row]), opinions.get(row))
             record = new.place.origin, new.place.ids_hash if are_pairs else new.question.row["group"]
             if least and record not in found:
                 del found[least]
@@ -110,7 +110,7 @@ def _worst(folds: Folds, judged: list[JudgedFold], word_models: dict[str, WordMo
     return sorted(found.values(), key=lambda each: -each.score)
 
 
-def _candidate(part: Part, row: int, score: float, evidence: Evidence, opinion: Opinion | None) -> _Candidate:
+def _candidate(part: FoldedBlock, row: int, score: float, evidence: Suspicion, opinion: Opinion | None) -> _Candidate:
     table = part.table.slice(row, 1)
     examples, (texts,) = examples_of(table), table.select(["source", "origin", "group"]).to_pylist()
     place = PlacedRow(texts["origin"], int(hash_ids(examples)[0]))

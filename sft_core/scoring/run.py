@@ -9,7 +9,7 @@ from sft_core.data.results import ScoreResult
 from sft_core.loader.dataset import Dataset
 from sft_core.store.lease import reading
 from sft_core.store.manifest import read_manifest
-from sft_core.store.scores import FOLDER, Scores
+from sft_core.store.scores import FOLDER, ScoreStore
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
 from sft_core.train.frozen import FrozenModel, identify
@@ -32,7 +32,7 @@ def score_version(url: str, version: str | None, settings: Scoring, ranks: Ranks
         base = locate_model(named, manifest, tokenizer)
         base, dtype = base.at(ranks.from_first(base.commit())), compute_dtype(settings.precision, ranks.device)
         model = FrozenModel.plan(base, store, manifest, tokenizer, dtype, ranks, settings.load_in_4bit)
-        scores = Scores([store], model.fingerprint(identify(base, ranks)), model.checked_top_k(settings.top_k))
+        scores = ScoreStore([store], model.fingerprint(identify(base, ranks)), model.checked_top_k(settings.top_k))
         wanted = Wanted(store, manifest.shards)
         scored = score_missing(wanted, scores, lambda: model.scorer(settings.sharding == "fsdp"), ranks).scored
     return ScoreResult(

@@ -18,7 +18,7 @@ FILTERED = "filtered"
 
 class Stage(ABC):
     name: ClassVar[str]
-    by_design: ClassVar[tuple[str, ...]] = ()
+    expected_reasons: ClassVar[tuple[str, ...]] = ()
     """Its reasons that show no fault in the input, and so do not count towards `max_reject_fraction`."""
 
 

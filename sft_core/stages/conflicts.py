@@ -16,7 +16,7 @@ CONFLICT = "conflict"
 @dataclass(frozen=True)
 class Conflicts(FrameStage):
     name = "conflicts"
-    by_design = (FILTERED,)
+    expected_reasons = (FILTERED,)
 
     reject_on: Sequence[str]
 

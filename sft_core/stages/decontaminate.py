@@ -12,7 +12,7 @@ from sft_core.data.words import Words
 from sft_core.stages.frames import Build, FrameStage, origins, reject_each
 from sft_core.stages.similar.comparison import compare
 from sft_core.stages.similar.overlap import ItemIndex, find_overlaps
-from sft_core.store.manifest import BenchmarkCounts, Comparison
+from sft_core.store.manifest import BenchmarkCounts, SimilarPair
 
 _EXAMPLES = 6
 _NOTABLE_SHARE = 0.1
@@ -22,7 +22,7 @@ _OVERLAPS = {"id": pl.Int64, "item": pl.Int64, "share": pl.Float64}
 @dataclass(frozen=True)
 class Decontaminate(FrameStage):
     name = "decontaminate"
-    by_design = ("contaminated",)
+    expected_reasons = ("contaminated",)
 
     decontaminate: list[Benchmark]
     split: list[Side | None]
@@ -64,7 +64,7 @@ def _short_items(benchmark: Benchmark, index: ItemIndex) -> Iterator[str]:
         )
 
 
-def _counts(benchmark: Benchmark, found: pl.DataFrame, examples: list[Comparison], build: Build) -> BenchmarkCounts:
+def _counts(benchmark: Benchmark, found: pl.DataFrame, examples: list[SimilarPair], build: Build) -> BenchmarkCounts:
     by_source = found.group_by("source").agg(pl.col("item").n_unique()).sort("source").rows()
     sources = {build.source_names[source]: count for source, count in by_source}
     return BenchmarkCounts(
@@ -72,7 +72,7 @@ def _counts(benchmark: Benchmark, found: pl.DataFrame, examples: list[Comparison
     )
 
 
-def _examples(benchmark: Benchmark, best: pl.DataFrame, records: pl.DataFrame, build: Build) -> list[Comparison]:
+def _examples(benchmark: Benchmark, best: pl.DataFrame, records: pl.DataFrame, build: Build) -> list[SimilarPair]:
     """The weakest matches, which are the ones to judge by."""
     shown = (
         best.with_columns(size=pl.len().over("item"))
@@ -82,7 +82,7 @@ def _examples(benchmark: Benchmark, best: pl.DataFrame, records: pl.DataFrame, b
     shown = shown.head(_EXAMPLES)
     texts = zip(origins(records, shown["id"]), build.contents.texts(shown["id"].to_list()), strict=True)
     return [
-        Comparison(
+        SimilarPair(
             records=size,
             score=round(share, 3),
             sides=compare((benchmark.origins[item], benchmark.items[item].messages[0].content), record),

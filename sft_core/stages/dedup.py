@@ -13,7 +13,7 @@ from sft_core.stages.frames import Build, FrameStage, origins, reject_each
 @dataclass(frozen=True)
 class Dedup(FrameStage):
     name = "dedup"
-    by_design = ("duplicate",)
+    expected_reasons = ("duplicate",)
 
     dedup: bool
 
@@ -21,6 +21,10 @@ class Dedup(FrameStage):
         if not self.dedup:
             return records
         # Grouping all records would take far more memory.
-        keys = records.select("id", "high", "low").filter(pl.col("low").is_duplicated())
-        keys = keys.with_columns(winner=pl.col("id").min().over("high", "low")).filter(pl.col("winner") != pl.col("id"))
+        keys = records.select("id", "content_hash_hi", "content_hash_lo").filter(
+            pl.col("content_hash_lo").is_duplicated()
+        )
+        keys = keys.with_columns(winner=pl.col("id").min().over("content_hash_hi", "content_hash_lo")).filter(
+            pl.col("winner") != pl.col("id")
+        )
         return reject_each(records, keys["id"], "duplicate", "the same as " + origins(records, keys["winner"]) + ".")

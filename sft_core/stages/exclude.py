@@ -47,7 +47,7 @@ def read_exclusions(url: str) -> Iterator[Exclusion]:
 @dataclass(frozen=True)
 class Exclude(FrameStage):
     name = "exclude"
-    by_design = ("excluded",)
+    expected_reasons = ("excluded",)
 
     exclude: list[Exclusion]
 
@@ -69,7 +69,9 @@ class Exclude(FrameStage):
         """The `id` of each record that an `identity` may name."""
         identities = {each.identity for each in self.exclude}
         highs = pl.Series([int(text[:16], 16) for text in identities if len(text) == 32], dtype=pl.UInt64)
-        keys = records.filter(pl.col("high").is_in(highs.implode())).select("id", "high", "low")
+        keys = records.filter(pl.col("content_hash_hi").is_in(highs.implode())).select(
+            "id", "content_hash_hi", "content_hash_lo"
+        )
         found = [(number, f"{high:016x}{low:016x}") for number, high, low in keys.rows()]
         if of_rows := [int(text, 16) for text in identities if len(text) == 16]:
             found += [(number, f"{ids_hash:016x}") for number, ids_hash in build.contents.with_rows(of_rows)]

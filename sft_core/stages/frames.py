@@ -69,16 +69,17 @@ class FrameStage(Stage):
 
         They are those that no stage has rejected so far, in input order, with these columns:
 
-        id                its place among all records that were read
-        source            the index of its source
-        file, line        its origin
-        high, low         the hash of its content
-        group, asked      the hashes of its group, and of its user turns
-        whole, openings   the hash of its messages, and those of the shorter chats that open it
-        rows, tokens      its size, with both sides of a pair, of which `trained` tokens are trained
-        pin               the `Pin` that it came with, and after the split the one that holds
-        val               whether it is on the validation side
-        copies            how often it is written
+        id                    its place among all records that were read
+        source                the index of its source
+        file, line            its origin
+        content_hash_hi, _lo  the hash of its content
+        group, prompt_hash    the hashes of its group, and of its user turns
+        messages_hash         the hash of its messages
+        prefix_hashes         those of the shorter chats that open it
+        rows, tokens          its size, with both sides of a pair, of which `trained` tokens are trained
+        pin                   the `Pin` that it came with, and after the split the one that holds
+        val                   whether it is on the validation side
+        copies                how often it is written
         """
 
 

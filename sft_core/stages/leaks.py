@@ -20,7 +20,7 @@ from sft_core.data.targets import NO_ANSWER
 from sft_core.stages.frames import Build, FrameStage, reject
 from sft_core.stages.similar.index import NearDuplicates
 
-_KEYS = ("id", "source", "val", "pin", "group", "low", "asked", "whole", "openings")
+_KEYS = ("id", "source", "val", "pin", "group", "content_hash_lo", "prompt_hash", "messages_hash", "prefix_hashes")
 _IS_PINNED = pl.col("pin") == Pin.VAL.value
 _FindTwins = Callable[[pl.DataFrame, pl.DataFrame], pl.Series]
 
@@ -28,7 +28,7 @@ _FindTwins = Callable[[pl.DataFrame, pl.DataFrame], pl.Series]
 @dataclass(frozen=True)
 class Leaks(FrameStage):
     name = "leaks"
-    by_design = ("matches_validation", "duplicate")
+    expected_reasons = ("matches_validation", "duplicate")
 
     near_dedup: float | None
 
@@ -91,7 +91,9 @@ def _matches_of_pinned(records: pl.DataFrame, twins: _FindTwins, build: Build) -
         return pinned["id"]
     has_twin, has_group = _among("id", twins(others, pinned)), _among("group", pinned["group"])
     _warn_of_shared_ids(others.filter(has_group & ~has_twin), build)
-    return others.filter(has_group | _among("low", pinned["low"]) | (has_twin & ~pl.col("val")))["id"]
+    return others.filter(
+        has_group | _among("content_hash_lo", pinned["content_hash_lo"]) | (has_twin & ~pl.col("val"))
+    )["id"]
 
 
 def _twins(records: pl.DataFrame, others: pl.DataFrame, near: NearDuplicates | None, images: pl.DataFrame) -> pl.Series:
@@ -106,8 +108,12 @@ def _twins(records: pl.DataFrame, others: pl.DataFrame, near: NearDuplicates | N
 
 
 def _is_twin_of(others: pl.DataFrame) -> pl.Expr:
-    continues = pl.col("openings").list.eval(pl.element().is_in(others["whole"].implode())).list.any()
-    return _among("asked", others["asked"]) | _among("whole", others["openings"].explode().drop_nulls()) | continues
+    continues = pl.col("prefix_hashes").list.eval(pl.element().is_in(others["messages_hash"].implode())).list.any()
+    return (
+        _among("prompt_hash", others["prompt_hash"])
+        | _among("messages_hash", others["prefix_hashes"].explode().drop_nulls())
+        | continues
+    )
 
 
 def _among(column: str, values: pl.Series) -> pl.Expr:

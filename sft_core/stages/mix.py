@@ -25,7 +25,7 @@ _TOLERANCE = 0.01
 @dataclass(frozen=True)
 class Mix(FrameStage):
     name = "mix"
-    by_design = ("sampled_out",)
+    expected_reasons = ("sampled_out",)
 
     share: list[float | None]
     tokens: int | None
@@ -40,7 +40,9 @@ class Mix(FrameStage):
         copies, source_of = records["copies"].to_numpy().copy(), records["source"].to_numpy()
         for source, target in enumerate(targets):
             own = np.flatnonzero((source_of == source) & (amounts > 0))
-            own = own[np.argsort(keyed_hash(records["high"].to_numpy()[own], "mix", self.seed), kind="stable")]
+            own = own[
+                np.argsort(keyed_hash(records["content_hash_hi"].to_numpy()[own], "mix", self.seed), kind="stable")
+            ]
             rounds, rest = divmod(round(target), max(1, int(sizes[source])))
             middles = np.cumsum(amounts[own]) - amounts[own] / 2  # A record is taken if half of it fits.
             copies[own] *= (rounds + (middles <= rest)).astype(copies.dtype)

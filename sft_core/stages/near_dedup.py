@@ -7,7 +7,7 @@ import polars as pl
 from sft_core.stages.frames import Build, FrameStage, origins, reject_each
 from sft_core.stages.similar.comparison import compare
 from sft_core.stages.similar.index import NearDuplicates
-from sft_core.store.manifest import Comparison
+from sft_core.store.manifest import SimilarPair
 
 _GROUPS_SHOWN = 8
 
@@ -15,7 +15,7 @@ _GROUPS_SHOWN = 8
 @dataclass(frozen=True)
 class NearDedup(FrameStage):
     name = "near_dedup"
-    by_design = ("near_duplicate",)
+    expected_reasons = ("near_duplicate",)
 
     near_dedup: float | None
 
@@ -36,7 +36,7 @@ class NearDedup(FrameStage):
         return reject_each(records, matches["id"], "near_duplicate", pl.Series(details, dtype=pl.String))
 
 
-def _largest_groups(matches: pl.DataFrame, build: Build) -> list[Comparison]:
+def _largest_groups(matches: pl.DataFrame, build: Build) -> list[SimilarPair]:
     """Each with its least similar member, which is the one to judge the threshold by."""
     groups = matches.with_columns(size=pl.len().over("twin")).sort(
         "size", "similarity", "id", descending=[True, False, False]
@@ -44,7 +44,7 @@ def _largest_groups(matches: pl.DataFrame, build: Build) -> list[Comparison]:
     shown = groups.unique("twin", keep="first", maintain_order=True).head(_GROUPS_SHOWN).to_dicts()
     texts = iter(build.contents.texts([group[column] for group in shown for column in ("twin", "id")]))
     return [
-        Comparison(
+        SimilarPair(
             records=group["size"],
             score=round(group["similarity"], 3),
             sides=compare((group["kept"], next(texts)), (group["origin"], next(texts))),

@@ -22,7 +22,7 @@ _PIN = pl.col("pin")
 @dataclass(frozen=True)
 class Split(FrameStage):
     name = "split"
-    by_design = ("held_out",)
+    expected_reasons = ("held_out",)
 
     split: list[Side | None]
     val_fraction: float

@@ -12,7 +12,7 @@ from sft_core.stages.frames import Build, FrameStage, reject
 @dataclass(frozen=True)
 class Weight(FrameStage):
     name = "weight"
-    by_design = ("sampled_out",)
+    expected_reasons = ("sampled_out",)
 
     weight: list[float]
     seed: int
@@ -20,6 +20,6 @@ class Weight(FrameStage):
     def run(self, records: pl.DataFrame, build: Build) -> pl.DataFrame:
         of_source = np.array(self.weight)[records["source"].to_numpy()]
         whole, fraction = np.divmod(np.where(records["val"].to_numpy(), 1.0, of_source), 1)
-        gets_one_more = uniform(records["high"].to_numpy(), "weight", self.seed) < fraction
+        gets_one_more = uniform(records["content_hash_hi"].to_numpy(), "weight", self.seed) < fraction
         records = records.with_columns(copies=pl.Series(whole + gets_one_more).cast(pl.UInt32))
         return reject(records, pl.col("copies") == 0, "sampled_out", pl.lit("left out by the source's weight."))

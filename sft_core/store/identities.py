@@ -57,8 +57,8 @@ def _cached_rows(store: Store, file: Input, lines: list[int]) -> Iterator[tuple[
             places, is_wanted = np.flatnonzero(is_wanted[: batch.rows]), is_wanted[batch.rows :]
             if len(places):
                 table = read_batch(store, batch, places.astype(np.int32))
-                keys = table.select(["line", "high", "low"]).to_pylist()
+                keys = table.select(["line", "content_hash_hi", "content_hash_lo"]).to_pylist()
                 for key, ids_hash in zip(keys, hash_ids(examples_of(table)).tolist(), strict=True):
                     row = PlacedRow(f"{file.path}:{lines_before + key['line']}", ids_hash)
-                    yield row, f"{key['high']:016x}{key['low']:016x}"
+                    yield row, f"{key['content_hash_hi']:016x}{key['content_hash_lo']:016x}"
         lines_before += entry.ledger.lines

@@ -132,7 +132,7 @@ class Excerpt(BaseModel):
     """Its text, in runs that each say whether they differ from the other side."""
 
 
-class Comparison(BaseModel):
+class SimilarPair(BaseModel):
     records: int
     """How many were removed for the first side. The second is one of them."""
     score: float
@@ -144,7 +144,7 @@ class BenchmarkCounts(BaseModel):
     found: int
     sources: dict[str, int]
     """How many of the items each has."""
-    examples: list[Comparison]
+    examples: list[SimilarPair]
 
 
 class ImageCounts(BaseModel):
@@ -167,7 +167,7 @@ class Counts(BaseModel):
     shared_answers: int = 0
     """Those that are trained after the same history, and so are context only in validation."""
     benchmarks: dict[str, BenchmarkCounts] = {}
-    near_duplicates: list[Comparison] = []
+    near_duplicates: list[SimilarPair] = []
     """The largest groups."""
     images: ImageCounts | None = Field(default=None, exclude_if=lambda counts: counts is None)
 

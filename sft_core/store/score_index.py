@@ -19,19 +19,19 @@ import pyarrow.compute as pc
 
 from sft_core.errors import DamagedError
 from sft_core.store.row_hashes import Hashes
-from sft_core.store.scores import ScoreFile, Scores
+from sft_core.store.scores import ScoreFile, ScoreStore
 
 _THREADS, _FILES_IN_MEMORY = 8, 2
 
 
 @contextlib.contextmanager
-def indexing(scores: Scores) -> Iterator["ScoreIndex"]:
+def indexing(scores: ScoreStore) -> Iterator["ScoreIndex"]:
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(sqlite3.connect(f"{folder}/index")) as database:
         yield ScoreIndex(scores, database, Path(folder))
 
 
 class ScoreIndex:
-    def __init__(self, scores: Scores, database: sqlite3.Connection, folder: Path) -> None:
+    def __init__(self, scores: ScoreStore, database: sqlite3.Connection, folder: Path) -> None:
         self._scores, self._database, self._folder = scores, database, folder
         self._unread, self._files = scores.files(), list[ScoreFile]()
         self._fetched: set[int] = set()

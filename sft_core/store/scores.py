@@ -126,7 +126,7 @@ class ScoreFile(NamedTuple):
             return np.zeros(0, np.uint64)
 
 
-class Scores:
+class ScoreStore:
     """One model's scores that have at least `top_k` tokens a target. New ones go to the first store that takes them."""
 
     def __init__(self, stores: Sequence[Store], model: str, top_k: int) -> None:

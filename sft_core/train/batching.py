@@ -31,7 +31,7 @@ U = TypeVar("U")
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """How a model takes its microbatches."""
 
     packed: bool
@@ -109,12 +109,12 @@ class PackedBatch:
         return by_target.new_zeros(len(self.rows)).index_add(0, self.row_of, by_target)
 
 
-def microbatches(items: Items, layout: Layout) -> list[PackedBatch]:
+def microbatches(items: Items, layout: BatchLayout) -> list[PackedBatch]:
     """A rank's share of a step, on the CPU."""
     return [lay_out(items.examples.take(examples), layout, items.decoded) for examples in split(items, layout)]
 
 
-def split(items: Items, layout: Layout) -> Iterator[Int64]:
+def split(items: Items, layout: BatchLayout) -> Iterator[Int64]:
     """The examples of each microbatch."""
     examples, starts = items.examples, offsets_of(items.sizes)
     sides = [examples.lengths, examples.rejected.lengths] if examples.are_pairs else [examples.lengths]
@@ -144,7 +144,7 @@ def _group_for_padding(lengths: Int32, tokens: int) -> list[list[int]]:
     return groups
 
 
-def lay_out(examples: Examples, layout: Layout, decoded: Decoded | None = None) -> PackedBatch:
+def lay_out(examples: Examples, layout: BatchLayout, decoded: Decoded | None = None) -> PackedBatch:
     """One microbatch, on the CPU."""
     rows = rows_of(examples)
     lengths, offsets = rows.lengths, offsets_of(rows.lengths)
@@ -204,7 +204,7 @@ def made_up(lengths: list[int], vocab_size: int) -> Items:
     return Items(Examples.of(lengths, input_ids=ids, labels=ids), [1] * len(lengths))
 
 
-def idle_batch(layout: Layout, device: torch.device) -> PackedBatch:
+def idle_batch(layout: BatchLayout, device: torch.device) -> PackedBatch:
     """A pass that weighs nothing, for a rank that has no rows while the others need it to take part."""
     batch = lay_out(made_up([3], 0).examples, layout)
     return dataclasses.replace(batch, weights=torch.zeros_like(batch.weights), example_count=0).to(device)

@@ -7,7 +7,7 @@ import psutil
 
 from sft_core.config.training import Training
 from sft_core.data.results import Estimate
-from sft_core.train.batching import Layout, microbatches
+from sft_core.train.batching import BatchLayout, microbatches
 from sft_core.train.distributed import Ranks
 from sft_core.train.job import Job, describe_choices, plan_job
 
@@ -19,7 +19,7 @@ def estimate(url: str, version: str | None, settings: Training) -> Estimate:
     memory, choices = job.choose(job.expected_paths)
     paths, plan = job.expected_paths, choices.plan
     tree_tokens = max(plan.microbatch_tokens, plan.tree_tokens) if paths.share_prefixes else None
-    layout = Layout(paths.supports_packing, plan.microbatch_tokens, settings.batch_size, tree_tokens=tree_tokens)
+    layout = BatchLayout(paths.supports_packing, plan.microbatch_tokens, settings.batch_size, tree_tokens=tree_tokens)
     first, later = _largest_passes(job, layout, memory.largest_pass(plan))
     # The optimizer has no state until the end of the first step, which tells in a run of a few steps.
     moments = [memory.parts(choices.plan, first) | {"optimizer": 0}, memory.parts(choices.plan, later)]
@@ -45,7 +45,7 @@ def estimate(url: str, version: str | None, settings: Training) -> Estimate:
     )
 
 
-def _largest_passes(job: Job, layout: Layout, largest: int) -> tuple[int, int]:
+def _largest_passes(job: Job, layout: BatchLayout, largest: int) -> tuple[int, int]:
     """In tokens: of the first step, and of the later ones. A long run, or another rank, may meet any."""
     sizes = []
     with contextlib.closing(iter(job.data.train)) as loader:

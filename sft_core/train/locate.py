@@ -25,7 +25,7 @@ from sft_core.store.current import read_current
 from sft_core.store.manifest import Manifest
 from sft_core.store.storage import Store
 from sft_core.train import merge
-from sft_core.train.checkpoint.formats import Found, find_in, find_latest, folder_of
+from sft_core.train.checkpoint.formats import StoredCheckpoint, find_in, find_latest, folder_of
 from sft_core.train.checkpoint.state import CHECKPOINT_FILE, Checkpoint
 from sft_core.train.model.base_files import TEMPLATES
 from sft_core.train.model.load import PretrainedModel
@@ -94,7 +94,7 @@ class _Locator:
         write = functools.partial(merge.write_adapter, named.name, Path(files[0]).parent, base)
         return _merged(named, base, write, records, [*map(remote.fingerprint, files)], fingerprint)
 
-    def _read(self, found: Found, base: PretrainedModel) -> Checkpoint:
+    def _read(self, found: StoredCheckpoint, base: PretrainedModel) -> Checkpoint:
         return found.read(compare_tokens(base, base.skeleton(torch.float32), self.manifest, self.tokenizer))
 
     def _first_fingerprint(self, run: Store, base: PretrainedModel) -> str | None:

@@ -19,7 +19,7 @@ from sft_core.errors import DamagedError
 from sft_core.store.manifest import Block, Shard
 from sft_core.store.row_hashes import NONE, Hashes, hash_tokens
 from sft_core.store.score_index import ScoreIndex, indexing
-from sft_core.store.scores import Scores, score_table
+from sft_core.store.scores import ScoreStore, score_table
 from sft_core.store.shards import read_examples, read_footer
 from sft_core.store.storage import Store
 from sft_core.train.distributed import Ranks
@@ -58,12 +58,12 @@ class Wanted(NamedTuple):
 
 
 class Filled(NamedTuple):
-    scores: Scores
+    scores: ScoreStore
     scored: int
     """The examples of which some row was computed. All others were reused."""
 
 
-def score_missing(wanted: Wanted, scores: Scores, load: Callable[[], Scorer], ranks: Ranks) -> Filled:
+def score_missing(wanted: Wanted, scores: ScoreStore, load: Callable[[], Scorer], ranks: Ranks) -> Filled:
     """All ranks call this together. They `load` the model only if some row needs it."""
     scorer = functools.cache(load)
 
@@ -84,7 +84,7 @@ def score_missing(wanted: Wanted, scores: Scores, load: Callable[[], Scorer], ra
 
 
 class _Keeper(NamedTuple):
-    scores: Scores
+    scores: ScoreStore
     stored: ScoreIndex
     compute: Callable[[Examples], pa.Table]
     ranks: Ranks

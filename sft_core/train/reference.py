@@ -14,7 +14,7 @@ from sft_core.data.model_rows import rows_of
 from sft_core.loader.dataset import shards_of
 from sft_core.store.manifest import Block
 from sft_core.store.row_hashes import hash_tokens
-from sft_core.store.scores import Scores, log_probs_of, serialize
+from sft_core.store.scores import ScoreStore, log_probs_of, serialize
 from sft_core.train.frozen import fingerprint_of
 from sft_core.train.job import Job
 from sft_core.train.missing_scores import score_missing
@@ -27,7 +27,7 @@ def add_reference(job: Job, objective: Preference, scorer: Scorer) -> None:
     """From here on, the job's examples come with the reference's scores. All ranks call this together."""
     data = job.data
     model = fingerprint_of(job.base, job.base_weights, job.spec, job.memory.dtype, job.settings.seed, data.manifest)
-    scores = Scores([data.store, job.out], model, top_k=0)
+    scores = ScoreStore([data.store, job.out], model, top_k=0)
     wanted = data.rows_of_the_run()._replace(view=objective.as_pairs)
     scores = score_missing(wanted, scores, lambda: scorer, job.ranks).scores
     data.add_columns(_Reference(scores, objective, data.manifest.version))
@@ -39,7 +39,7 @@ def add_reference(job: Job, objective: Preference, scorer: Scorer) -> None:
 
 @dataclass(frozen=True)
 class _Reference:
-    scores: Scores
+    scores: ScoreStore
     objective: Preference
     version: str
     """KTO's partners depend on it."""

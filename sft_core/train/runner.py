@@ -8,7 +8,7 @@ import torch
 
 from sft_core.errors import SftError
 from sft_core.loader.batches import Items
-from sft_core.train.batching import Layout, PackedBatch, microbatches
+from sft_core.train.batching import BatchLayout, PackedBatch, microbatches
 from sft_core.train.job import Job
 from sft_core.train.memory import MemoryPlan, unless_out_of_memory
 from sft_core.train.model import parallel
@@ -19,13 +19,13 @@ from sft_core.train.validation import without_gradients
 T = TypeVar("T")
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     """One rank's share of a step, laid out."""
 
     items: Items
     plan: MemoryPlan
     microbatches: list[PackedBatch]
-    mismatched: "Batch | None" = None
+    mismatched: "StepBatch | None" = None
 
 
 class MicrobatchRunner:
@@ -36,11 +36,11 @@ class MicrobatchRunner:
         self.memory, self.choices = job.choose(model.module.paths)
         self._follow(self.choices.plan)
 
-    def split(self, items: Items) -> Batch:
+    def split(self, items: Items) -> StepBatch:
         plan = self.choices.plan
-        return Batch(items, plan, [each.to(self._ranks.device) for each in microbatches(items, self.layout(plan))])
+        return StepBatch(items, plan, [each.to(self._ranks.device) for each in microbatches(items, self.layout(plan))])
 
-    def in_memory(self, batch: Batch, run: Callable[[list[PackedBatch]], T]) -> T:
+    def in_memory(self, batch: StepBatch, run: Callable[[list[PackedBatch]], T]) -> T:
         """Run a batch's passes. One process that runs out of memory starts over, with smaller ones."""
         while True:
             if batch.plan != self.choices.plan:
@@ -70,11 +70,11 @@ class MicrobatchRunner:
         self.choices.plan = plan
         self._module.use(self._module.paths, plan.recomputed_blocks)
 
-    def layout(self, plan: MemoryPlan) -> Layout:
+    def layout(self, plan: MemoryPlan) -> BatchLayout:
         pad_id = self._job.data.manifest.tokenizer.pad_id
         return self._module.layout(plan.microbatch_tokens, self._job.settings.batch_size, pad_id, plan.tree_tokens)
 
-    def sums(self, batch: Batch, objective: Objective) -> torch.Tensor:
+    def sums(self, batch: StepBatch, objective: Objective) -> torch.Tensor:
         """This rank's loss, without what a model adds to it, and then the tallies. No gradient is taken."""
 
         def add_up(passes: list[PackedBatch]) -> torch.Tensor:

@@ -17,7 +17,7 @@ from sft_core.data.rows import Float32, gather, offsets_of
 from sft_core.errors import SftError
 from sft_core.loader.batches import Items
 from sft_core.store.scores import Top
-from sft_core.train.batching import Layout, PackedBatch, lay_out, split
+from sft_core.train.batching import BatchLayout, PackedBatch, lay_out, split
 from sft_core.train.distributed import Ranks
 from sft_core.train.memory import unless_out_of_memory
 from sft_core.train.model import parallel
@@ -54,7 +54,9 @@ class _Scoring(Objective):
 class Scorer:
     """All ranks score together, and each gets the whole result."""
 
-    def __init__(self, module: LossModule, name: str, ranks: Ranks, pad_id: int, layout: Layout | None = None) -> None:
+    def __init__(
+        self, module: LossModule, name: str, ranks: Ranks, pad_id: int, layout: BatchLayout | None = None
+    ) -> None:
         self._module, self._name, self._ranks = module, name, ranks
         usual = module.layout(pad_id=pad_id)
         self._layout = layout or dataclasses.replace(

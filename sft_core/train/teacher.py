@@ -13,7 +13,7 @@ from sft_core.data.hashing import key_of
 from sft_core.errors import SftError
 from sft_core.store.manifest import Block
 from sft_core.store.row_hashes import hash_tokens
-from sft_core.store.scores import Scores, Top, top_of
+from sft_core.store.scores import ScoreStore, Top, top_of
 from sft_core.store.storage import Store
 from sft_core.train.checkpoint.state import BaseWeights
 from sft_core.train.data import TrainingData
@@ -64,7 +64,7 @@ class Teacher:
 
     def add_scores(self, weights: BaseWeights, data: TrainingData, out: Store, sharded: bool) -> None:
         """From here on, the examples come with the teacher's top k. All ranks call this together."""
-        scores = Scores([data.store, out], self.model.fingerprint(weights), self.top_k)
+        scores = ScoreStore([data.store, out], self.model.fingerprint(weights), self.top_k)
         filled = score_missing(data.rows_of_the_run(), scores, lambda: self.model.scorer(sharded), self.model.ranks)
         gc.collect()  # A model is held in reference cycles.
         torch.cuda.empty_cache()
@@ -73,7 +73,7 @@ class Teacher:
 
 @dataclass(frozen=True)
 class _TopTokens:
-    scores: Scores
+    scores: ScoreStore
     shared_ids: int
 
     def key(self, block: Block) -> str:

@@ -26,7 +26,7 @@ from sft_core.train.model.build import BuiltModel
 from sft_core.train.objectives import GlobalBatch, Objective
 from sft_core.train.objectives.sft import SFT
 from sft_core.train.optim import make_optimizer, rate_factor
-from sft_core.train.runner import Batch, MicrobatchRunner
+from sft_core.train.runner import MicrobatchRunner, StepBatch
 from sft_core.train.validation import without_gradients
 
 STEPS_AHEAD = {"cpu": 0, "cuda": 1}
@@ -58,7 +58,7 @@ class Trainer:
         self.runner = MicrobatchRunner(job, model)
         self._memory, self.choices = self.runner.memory, self.runner.choices
 
-    def step(self, batch: Batch) -> StepFigures:
+    def step(self, batch: StepBatch) -> StepFigures:
         """One update. The loss is a mean over the global batch, however that is split among ranks and passes."""
         ranks, passes, size = self._ranks, batch.microbatches, self._memory.size
         count, tokens, computed, flops = ranks.sum(
@@ -163,7 +163,7 @@ class Trainer:
         of_sources = {f"val_loss/{source}": found[1] / found[0] for source, found in sums.items()}
         return {"val_loss": loss / count} | figures | (of_sources if len(data.manifest.sources) > 1 else {})
 
-    def _objective_over(self, batches: Callable[[], Iterable[Batch]]) -> Objective:
+    def _objective_over(self, batches: Callable[[], Iterable[StepBatch]]) -> Objective:
         """For a global batch, of which these are this rank's share."""
 
         def total(count: Callable[[Examples], float]) -> float:
@@ -200,12 +200,12 @@ class Trainer:
         with parallel.in_isolation(self._wrapped):
             return unless_out_of_memory(try_passes) is not None
 
-    def lay_out(self, items: Items) -> Batch:
+    def lay_out(self, items: Items) -> StepBatch:
         mismatched = self._objective.mismatched(items)
         return self.runner.split(items)._replace(mismatched=mismatched and self.runner.split(mismatched))
 
     @contextlib.contextmanager
-    def _rest_of_epoch(self) -> Iterator[Iterator[Batch]]:
+    def _rest_of_epoch(self) -> Iterator[Iterator[StepBatch]]:
         """Each batch is read, laid out and copied while the device works on the one before."""
         with contextlib.closing(iter(self._job.data.train)) as loader:
             wanted = itertools.islice(loader, self._job.data.steps - self.steps_done)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sft_core import evaluate
 from sft_core.evaluation import decoding
-from sft_core.evaluation.decoding import Request
+from sft_core.evaluation.decoding import GenerationRequest
 from tests.support import BYTES, chat, messages_of, write_jsonl
 from tests.train.families import FAMILIES, load_as_saved, save_family
 
@@ -34,7 +34,7 @@ _PROMPTS = st.lists(st.sampled_from([5, 6, 7]), min_size=1, max_size=12)  # So t
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 @settings(max_examples=15)
-@given(st.lists(st.builds(Request, _PROMPTS, st.integers(1, 9)), min_size=1, max_size=7), st.integers(1, 4))
+@given(st.lists(st.builds(GenerationRequest, _PROMPTS, st.integers(1, 9)), min_size=1, max_size=7), st.integers(1, 4))
 def test_any_prompts_in_any_number_of_slots_get_the_answers_of_each_alone(name, requests, slots):
     model = made(name)
     with pytest.MonkeyPatch.context() as patch:
@@ -45,7 +45,7 @@ def test_any_prompts_in_any_number_of_slots_get_the_answers_of_each_alone(name, 
 
 def test_no_token_is_computed_for_padding_an_ended_answer_or_a_shared_start():
     model, counts = made("llama"), []
-    requests = [Request([*range(20, 60), last, last], room) for last, room in ((5, 9), (6, 2), (7, 4))]
+    requests = [GenerationRequest([*range(20, 60), last, last], room) for last, room in ((5, 9), (6, 2), (7, 4))]
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel())):
         list(decoding.decode(model, requests, (), 3))
     assert sum(counts) == 40 + 3 * 2 + (8 + 1 + 3)

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 from sft_core import SftError, open_dataset
-from sft_core.images.paths import Found, ImageRoot
+from sft_core.images.paths import FoundImage, ImageRoot
 from sft_core.pipeline import archives
 from sft_core.store import remote
 from sft_core.store.storage import Store
@@ -256,7 +256,7 @@ def test_whatever_is_found_lies_in_the_root(tmp_path_factory, steps):
         (base / "root" / "up").symlink_to(base)
     folders = ImageRoot(folder=str(base / "root")).for_file(f"{base}/root/inner/chat.jsonl", remote.OWN)
     found = folders.find("/".join(steps))
-    assert not isinstance(found, Found) or Path(found.url).resolve().is_relative_to(base / "root")
+    assert not isinstance(found, FoundImage) or Path(found.url).resolve().is_relative_to(base / "root")
 
 
 def test_images_count_for_duplicates_and_each_is_stored_once(build, sees):

@@ -97,9 +97,9 @@ def test_the_checked_size_is_that_of_the_upright_picture(width, height, format, 
 
 def test_a_bad_setting_of_the_processor_is_named(build, sees):
     records = [record(SHAPES[:1], "@Hm?", "Ha.")]
-    with pytest.raises(SftError, match='no setting "do_image_spliting". Did you mean "do_image_splitting"'):
+    with pytest.raises(SftError, match=r'no setting "do_image_spliting". Did you mean "do_image_splitting"'):
         build(records, sees(), image_kwargs={"do_image_spliting": False})
-    with pytest.raises(SftError, match="^image_kwargs: "):
+    with pytest.raises(SftError, match=r"^image_kwargs: "):
         build(records, sees(), image_kwargs={"size": "large"})
     with pytest.raises(SftError, match="image_kwargs: The tokenizer has no image processor"):
         build(records, image_kwargs={"do_resize": False})
@@ -183,5 +183,5 @@ def test_workers_give_the_same_pixels_and_a_collator_asks_for_the_loader(mixed):
     loaders = [open_dataset(built.url).loader(batch_size=4, num_workers=workers) for workers in (0, 1)]
     for own, from_worker in zip(*loaders, strict=True):
         torch.testing.assert_close(own, from_worker)
-    with pytest.raises(SftError, match="Dataset.loader"):
+    with pytest.raises(SftError, match=r"Dataset.loader"):
         Collator(0)(built.rows[:2])

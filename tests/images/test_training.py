@@ -151,7 +151,7 @@ def test_the_saved_folder_has_the_processor_as_it_was_trained(build, sees, tmp_p
 
 
 def test_a_model_that_cannot_see_the_images_is_refused(mixed, build, sees, tmp_path):
-    with pytest.raises(SftError, match="has images, made for .* cannot take them"):
+    with pytest.raises(SftError, match=r"has images, made for .* cannot take them"):
         train(mixed("smolvlm").url, None, settings(save_family("llama", tmp_path / "llama"), tmp_path / "a"))
     with pytest.raises(SftError, match="has no images"):
         train(build(chats(4), sees()).url, None, settings(sees(), tmp_path / "b", train_vision=True))

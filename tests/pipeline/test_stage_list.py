@@ -42,7 +42,7 @@ class BanWord(RecordStage):
 @dataclasses.dataclass(frozen=True)
 class DropShort(FrameStage):
     name = "short"
-    by_design = ("too_short",)
+    expected_reasons = ("too_short",)
 
     min_tokens: int
 

@@ -8,7 +8,7 @@ import pytest
 
 from sft_core import Recipe, Template
 from sft_core.pipeline.tokenizer_cache import cached
-from sft_core.stages.encode.tokens.resolve import Request, resolve
+from sft_core.stages.encode.tokens.resolve import TokenizerRequest, resolve
 from tests.support import BYTES, SMOL, chats, trl_template, write_jsonl
 
 
@@ -18,7 +18,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 def request_for(tokenizer, **options):
-    return Request.of(Recipe(sources=["a"], out="o", tokenizer=tokenizer, **options))
+    return TokenizerRequest.of(Recipe(sources=["a"], out="o", tokenizer=tokenizer, **options))
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from sft_core import Recipe
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Message, Record
-from sft_core.stages.chunk import Chunk
 from sft_core.stages.encode.tokenizer import SavedTokenizer
 from sft_core.stages.encode.tokens.engine import Engine
-from sft_core.stages.encode.tokens.resolve import Request, resolve
+from sft_core.stages.encode.tokens.resolve import TokenizerRequest, resolve
+from sft_core.stages.parallel.chunk import Chunk
 from tests.support import load_tokenizer, read_jsonl, shared, tokenizer_path
 
 PROMPT = "Translate this from Japanese to English:\n### JAPANESE: {} \n### ENGLISH: "
@@ -21,7 +21,7 @@ REAL = ["data/parallel_kyoto_ja_en.jsonl.gz", "data/parallel_ami_ja_en.jsonl"]
 @cache
 def saved_tokenizer():
     folder = tokenizer_path("sentencepiece")
-    resolved = resolve(Request.of(Recipe(sources=["x"], out="x", tokenizer=folder, template="vanilla")))
+    resolved = resolve(TokenizerRequest.of(Recipe(sources=["x"], out="x", tokenizer=folder, template="vanilla")))
     url = f"{folder}/tokenizer.json"
     return SavedTokenizer(key=resolved.key, chat_format=resolved.chat_format, url=url, sha256=resolved.key, fast=True)
 
@@ -39,7 +39,9 @@ def cut(pairs, limit):
         for role, side in zip(("user", "assistant"), zip(*pairs, strict=True), strict=True)
     ]
     stage = Chunk(saved_tokenizer(), limit, "split", "all-turns", None, {}, 0, None, None, None, None)
-    chunks = [record.pair for batch in stage.run([[Record("parallel", messages)]], ledger) for record in batch]
+    chunks = [
+        record.parallel.chunk for batch in stage.run([[Record("parallel", messages)]], ledger) for record in batch
+    ]
     return [list(zip(src.split("\n"), trg.split("\n"), strict=True)) for src, trg in chunks], ledger.losses
 
 

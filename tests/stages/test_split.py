@@ -16,7 +16,9 @@ groups = st.lists(st.lists(st.integers(0, 60), max_size=40), min_size=3, max_siz
 def sides(sources, max_val):
     """Each group's sides, for sources that are lists of groups."""
     source, group = [n for n, found in enumerate(sources) for _ in found], np.array(sum(sources, []), np.uint64)  # noqa: RUF017
-    records = pl.DataFrame({"source": np.array(source, np.uint32), "high": group, "low": group, "group": group})
+    records = pl.DataFrame(
+        {"source": np.array(source, np.uint32), "content_hash_hi": group, "content_hash_lo": group, "group": group}
+    )
     records = records.with_columns(pin=pl.lit(0, pl.UInt8))
     val = Split(split=[None] * len(sources), val_fraction=0.3, max_val=max_val, seed=666).run(records, None)["val"]
     return {

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from sft_core.data.examples import COLUMNS, Column, Examples, Per
 from sft_core.loader.batches import Items
-from sft_core.train.batching import Layout, lay_out, microbatches, prefetched, split
+from sft_core.train.batching import BatchLayout, lay_out, microbatches, prefetched, split
 
 CPU = torch.device("cpu")
 ROWS = st.lists(st.lists(st.booleans(), min_size=1, max_size=12).map(lambda mask: [*mask, True]), max_size=12)
 LAYOUTS = st.builds(
-    Layout,
+    BatchLayout,
     packed=st.booleans(),
     tokens=st.integers(1, 60),
     items=st.none() | st.integers(1, 5),
@@ -57,7 +57,7 @@ def test_every_target_is_predicted_once_from_the_token_before_it_in_its_own_row(
 
 def test_a_batch_size_counts_packed_sequences_and_not_their_rows():
     examples, _ = items_of([[False, True]] * 6)
-    groups = split(Items(examples, [3, 1, 2]), Layout(packed=True, items=2))
+    groups = split(Items(examples, [3, 1, 2]), BatchLayout(packed=True, items=2))
     assert [rows.tolist() for rows in groups] == [[0, 1, 2, 3], [4, 5]]
 
 
@@ -67,7 +67,7 @@ def test_a_further_column_reaches_the_objective_by_target_or_by_example(monkeypa
         monkeypatch.setitem(COLUMNS, name, Column(per, np.float32))
     examples, _ = items_of([[True, False, True], [False, True, True]])
     examples = examples.with_columns(weight=np.arange(6) / 2, scores=[[3, 30], [5, 50], [6, 60]], good=[1, 0])
-    batch = lay_out(examples.take([1, 0]), Layout(packed)).to(CPU)
+    batch = lay_out(examples.take([1, 0]), BatchLayout(packed)).to(CPU)
     assert (batch.predicted.tolist(), batch.row_of.tolist()) == ([5, 6, 3], [0, 0, 1])
     assert {name: values.tolist() for name, values in batch.columns.items()} == {
         "weight": [2, 2.5, 1],

@@ -14,7 +14,7 @@ from torch.nn import functional
 from sft_core.data.examples import Examples
 from sft_core.data.model_rows import sum_by_row
 from sft_core.loader.batches import Items
-from sft_core.train.batching import Layout, lay_out, microbatches
+from sft_core.train.batching import BatchLayout, lay_out, microbatches
 from sft_core.train.distributed import Ranks
 from sft_core.train.model import attention
 from sft_core.train.model.build import build_model
@@ -99,7 +99,7 @@ def test_a_tree_has_the_loss_and_gradients_of_its_rows_apart(models, name, examp
 
 @given(trees(), st.sampled_from([1, 16]))
 def test_a_token_is_laid_out_once_for_the_rows_that_share_it_and_its_keys_are_its_row(examples, multiple):
-    batch, rows = lay_out(examples, Layout(True, multiple=multiple, tree_tokens=999)), rows_in(examples)
+    batch, rows = lay_out(examples, BatchLayout(True, multiple=multiple, tree_tokens=999)), rows_in(examples)
     ids, bounds = batch.input_ids[0], batch.tree.key_bounds.tolist()
     keys = [batch.tree.key_places[start:end] for start, end in itertools.pairwise(bounds)]
     assert sorted(ids[places].tolist() for places in keys[: len(rows)]) == sorted(row["input_ids"] for row in rows)
@@ -115,7 +115,7 @@ def test_a_token_is_laid_out_once_for_the_rows_that_share_it_and_its_keys_are_it
 def test_a_pass_keeps_to_its_limit_and_a_pair_together(examples, tokens, more, as_pairs):
     if as_pairs:
         examples = examples.with_rejected(examples.take(range(len(examples) - 1, -1, -1)))
-    passes = microbatches(Items(examples, [1] * len(examples)), Layout(True, tokens, tree_tokens=tokens + more))
+    passes = microbatches(Items(examples, [1] * len(examples)), BatchLayout(True, tokens, tree_tokens=tokens + more))
     for batch in passes:
         assert batch.example_count == 1 or batch.input_ids.numel() <= tokens + more * batch.shared.any()
     found = [row["input_ids"] for batch in passes for row in rows_in(batch.rows)]
@@ -129,7 +129,7 @@ def test_a_tree_that_does_not_fit_is_cut_where_its_rows_have_least_in_common():
     rows = [[1] * 20 + [branch] * 50 + [leaf] * 10 for leaf in (4, 5) for branch in (2, 3)]
     ids = np.array(rows, np.int32).ravel()
     items = Items(Examples.of([80] * 4, input_ids=ids, labels=ids), [1] * 4)
-    assert [batch.input_ids.numel() for batch in microbatches(items, Layout(True, 1, tree_tokens=160))] == [90, 90]
+    assert [batch.input_ids.numel() for batch in microbatches(items, BatchLayout(True, 1, tree_tokens=160))] == [90, 90]
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from itertools import count, groupby, product
 from typing import Any, NamedTuple
 
 from sft_core.data.records import Tools
-from sft_core.stages.encode.templates.forms import Said
+from sft_core.stages.encode.templates.forms import EscapedMessage
 from sft_core.stages.encode.templates.probe import tool
 from sft_core.stages.encode.tokens.controls import Controls
 
@@ -47,7 +47,7 @@ class Slot(NamedTuple):
 
 
 class Reading(NamedTuple):
-    messages: list[Said]
+    messages: list[EscapedMessage]
     tools: Tools
 
 
@@ -176,14 +176,14 @@ class _Probe:
         """Nine letters and digits, as Mistral's templates want of an id."""
         return 73910000 + next(self._numbers) if letter == "7" else f"Zq{letter}{next(self._numbers):04}qZ"
 
-    def _message(self, word: str) -> Said:
+    def _message(self, word: str) -> EscapedMessage:
         if word == "R" and self._waiting:
-            return Said("tool", self._sentinel("R"), other=_link_to(self._waiting.pop(0)))
+            return EscapedMessage("tool", self._sentinel("R"), other=_link_to(self._waiting.pop(0)))
         if word in "SDUR":
-            return Said(_KINDS[word], self._sentinel(word))
+            return EscapedMessage(_KINDS[word], self._sentinel(word))
         self._waiting = [self._call() for _ in range(word.count("C"))]
         thought, text = (self._sentinel(letter) if letter in word else "" for letter in "TA")
-        return Said("assistant", text, thought=thought or None, calls=list(self._waiting))
+        return EscapedMessage("assistant", text, thought=thought or None, calls=list(self._waiting))
 
     def _call(self) -> dict[str, Any]:
         arguments = {self._sentinel("K"): self._sentinel(letter) for letter in self._arguments}
@@ -238,7 +238,7 @@ def _object_at(text: str, position: int) -> tuple[dict[str, Any], int]:
 
 def _assembled(slots: list[Slot]) -> Reading:
     """A system prompt that a template moves, to the last question, say, stays where it is written."""
-    messages: list[Said] = []
+    messages: list[EscapedMessage] = []
     definitions, previous = [], "start"
     for is_call, run in _runs(slots):
         kind, text = "call" if is_call else run[0].kind, run[0].text
@@ -246,14 +246,14 @@ def _assembled(slots: list[Slot]) -> Reading:
             definitions.append(_value_of(text))
         elif kind == "call":
             if previous not in ("thought", "assistant"):
-                messages.append(Said("assistant", ""))
+                messages.append(EscapedMessage("assistant", ""))
             messages[-1] = replace(messages[-1], calls=_calls(run))
         elif kind == "assistant" and previous == "thought":
             messages[-1] = replace(messages[-1], text=text)
         elif kind == "thought":
-            messages.append(Said("assistant", "", thought=text or None))
+            messages.append(EscapedMessage("assistant", "", thought=text or None))
         else:
-            messages.append(Said(kind, text))
+            messages.append(EscapedMessage(kind, text))
         previous = kind
     tools = [each if "function" in each else {"type": "function", "function": each} for each in definitions]
     return Reading(_with_links(messages), tools or None)
@@ -286,9 +286,9 @@ def _calls(slots: list[Slot]) -> list[dict[str, Any]]:
     return calls
 
 
-def _with_links(messages: list[Said]) -> list[Said]:
+def _with_links(messages: list[EscapedMessage]) -> list[EscapedMessage]:
     """Results are stored in the order of their calls."""
-    linked: list[Said] = []
+    linked: list[EscapedMessage] = []
     waiting: list[dict[str, Any]] = []
     for said in messages:
         waiting = list(said.calls) or waiting

@@ -21,7 +21,7 @@ from sft_core.evaluation.call_syntax import HERMES
 from sft_core.evaluation.serving.chat_grammar import Grammar, Reading
 from sft_core.stages.encode.templates.builtin import get_template, template_names
 from sft_core.stages.encode.templates.endings import Stops
-from sft_core.stages.encode.templates.forms import THOUGHT_KEYS, Form, Said
+from sft_core.stages.encode.templates.forms import THOUGHT_KEYS, EscapedMessage, Form
 from sft_core.stages.encode.templates.jinja import JinjaSource, Renderer
 from sft_core.stages.encode.templates.jinja_layout import compile_templates
 from sft_core.stages.encode.templates.probe import ANSWER, Probe, Traits
@@ -39,7 +39,7 @@ _SWITCHES: tuple[dict[str, Any], ...] = (
 class ChatPrompt:
     """A chat that waits for an answer."""
 
-    messages: list[Said]
+    messages: list[EscapedMessage]
     tools: Tools
     variables: dict[str, Any]
     form: Form
@@ -104,7 +104,7 @@ class ChatTemplate:
     def answer_text(self, chat: ChatPrompt, answer: Answer) -> str:
         """An answer's parts as the template writes them, up to the stop token."""
         calls = [{"type": "function", "function": call._asdict()} for call in answer.calls]
-        said = Said("assistant", answer.content, thought=answer.reasoning or None, calls=calls)
+        said = EscapedMessage("assistant", answer.content, thought=answer.reasoning or None, calls=calls)
         whole = self._render(replace(chat, messages=[*chat.messages, said]), False)
         served = self.served_text(chat)
         if not whole.startswith(served):
@@ -210,7 +210,7 @@ class ChatTemplate:
 
     def _is_written_as(self, chat: ChatPrompt, text: str) -> bool:
         """Where a template's chats do not go on as its served prompts end, the row has the chat's text."""
-        answered = self._render(replace(chat, messages=[*chat.messages, Said("assistant", ANSWER)]), False)
+        answered = self._render(replace(chat, messages=[*chat.messages, EscapedMessage("assistant", ANSWER)]), False)
         before = answered.rpartition(ANSWER)[0]
         return _is_alike(before, text) and _ends_as(self.decode(self.encode(before)), text)
 

@@ -11,7 +11,7 @@ from sft_core.evaluation.questions import Question
 from sft_core.evaluation.serving.chats import ChatPrompt, ChatTemplate
 from sft_core.images import decoding
 from sft_core.images.reader import ImageReader
-from sft_core.stages.encode.templates.forms import Form, Said
+from sft_core.stages.encode.templates.forms import EscapedMessage, Form
 
 _WORD = "ZqImageZq"
 
@@ -21,7 +21,7 @@ class ImageChats:
         self._reader, self._token, tokenizer = reader, reader.saved.info.image_token, copy(tokenizer)
         tokenizer.chat_template = reader.saved.info.chat_template or tokenizer.chat_template
         self._template = ChatTemplate(tokenizer, recipe)
-        probe = ChatPrompt([Said("user", f"{_WORD}{MARK}{_WORD}")], None, {}, Form())
+        probe = ChatPrompt([EscapedMessage("user", f"{_WORD}{MARK}{_WORD}")], None, {}, Form())
         self._written = self._template.served_text(probe).partition(_WORD)[2].partition(_WORD)[0]
         """What the template writes for an image: its token, and any markers around that."""
 

@@ -22,7 +22,7 @@ _FAULTS_OF_ANSWERS = ("loop", "echo", "refusal", "html")
 @dataclass(frozen=True)
 class Check(RecordStage):
     name = "check"
-    by_design = (FILTERED,)
+    expected_reasons = (FILTERED,)
 
     reject_on: Sequence[str]
     keep_secrets: bool | None

@@ -42,7 +42,7 @@ _GREETING = re.compile(
 @dataclass(frozen=True)
 class Clean(RecordStage):
     name = "clean"
-    by_design = (EQUAL_ANSWERS,)
+    expected_reasons = (EQUAL_ANSWERS,)
 
     strip: Sequence[str]
     max_chars: int | None = None
@@ -75,7 +75,7 @@ class Clean(RecordStage):
                     elif record.kind == "parallel":
                         self._parallel(record, ledger)
                     record.digest = self._digest(record, ledger)
-                    record.openings = _openings(record)
+                    record.prefix_hashes = _prefix_hashes(record)
                     kept.append(record)
                 except RecordError as error:
                     ledger.reject(record, error)
@@ -194,8 +194,8 @@ class Clean(RecordStage):
         if record.is_preference:
             content = content, _content(record.rejected or []), record.desirable
         prompt: object = record.kind == "parallel" and self._prompt_key
-        if record.languages or record.template_kwargs:
-            prompt = [prompt, record.languages, _dump(record.template_kwargs)]
+        if record.parallel.languages or record.template_kwargs:
+            prompt = [prompt, record.parallel.languages, _dump(record.template_kwargs)]
         try:
             whole = orjson.dumps((content, record.tools and _dump(record.tools), prompt))
             asked = _asked(record)
@@ -224,8 +224,8 @@ def _content(messages: list[Message]) -> list[object]:
 
 def _asked(record: Record) -> list[str]:
     messages = record.history if record.is_preference else record.messages
-    if record.as_read:
-        return [record.as_read[0]]
+    if record.parallel.as_read:
+        return [record.parallel.as_read[0]]
     return [m.content for m in messages if m.role == "user"] or [m.content for m in messages]
 
 
@@ -234,11 +234,12 @@ def _loosely(turns: list[str]) -> bytes:
     return b"\0".join([folded(turn.rstrip(_CLOSING)) for turn in turns])
 
 
-def _openings(record: Record) -> list[int]:
+def _prefix_hashes(record: Record) -> list[int]:
     """Weights, reasoning and the ids of calls may differ between two exports of one chat, and are left out."""
     if record.kind == "parallel":  # Its reverse is its twin, as a chat that opens another is.
         src, trg = (
-            text.rstrip().encode(errors="replace") for text in record.as_read or (m.content for m in record.messages)
+            text.rstrip().encode(errors="replace")
+            for text in record.parallel.as_read or (m.content for m in record.messages)
         )
         return [xxh3_64_intdigest(src, xxh3_64_intdigest(trg)), xxh3_64_intdigest(trg, xxh3_64_intdigest(src))]
     found, state = [], 0

@@ -42,7 +42,7 @@ class EncoderStage(RecordStage):
 @dataclass(frozen=True)
 class Encode(EncoderStage):
     name = "encode"
-    by_design = (EQUAL_ANSWERS,)
+    expected_reasons = (EQUAL_ANSWERS,)
 
     pretemplated: bool | None
     kind: Kind = "sft"

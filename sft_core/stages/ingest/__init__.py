@@ -54,7 +54,7 @@ class _Object:
 @dataclass(frozen=True, kw_only=True)
 class Ingest(RecordStage, ReadOptions, MapOptions):
     name = "ingest"
-    by_design = (UNDESIRABLE, FILTERED, HELD_OUT, EQUAL_ANSWERS)
+    expected_reasons = (UNDESIRABLE, FILTERED, HELD_OUT, EQUAL_ANSWERS)
 
     records: str | None
     transform: UserFunction | None
@@ -83,7 +83,9 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
                 ledger.read += 1
             else:
                 for record in records:
-                    record.line, record.number, record.is_whole_file = entry.line, ledger.read, is_whole_file
+                    record.line, record.number = entry.line, ledger.read
+                    if is_whole_file:
+                        record.parallel = record.parallel._replace(is_whole_file=True)
                     record.pin = max(record.pin, piece.file.pin)
                     ledger.read += 1
                 batch += records

@@ -16,7 +16,7 @@ from sft_core.data.ledger import Ledger
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.files import spool
-from sft_core.stages.ingest.files.inputs import Part, Piece, SpoolPlace, TransformOutput
+from sft_core.stages.ingest.files.inputs import Piece, SpooledPiece, SpoolPlace, TransformOutput
 from sft_core.stages.ingest.transform import TRANSFORM_ERROR, Transform
 from sft_core.stages.ingest.values import Item, Outputs
 from sft_core.store.cache import Blob, StaleCacheError
@@ -46,7 +46,9 @@ def transform_piece(ingest: Ingest, piece: Piece, out: str, key: str, earlier: l
 
     ((_, batches),) = spool.write_batches(SpoolPlace(out, key, 1), 1, items(), 0)
     piece.file.check_unchanged()
-    part = Part(batches=batches, counts_objects=reader.counts_objects, warnings=ledger.warnings, lines=ledger.lines)
+    part = SpooledPiece(
+        batches=batches, counts_objects=reader.counts_objects, warnings=ledger.warnings, lines=ledger.lines
+    )
     digest.update(part.model_dump_json(exclude={"batches"}).encode())
     return Transformed(TransformOutput(out, part, digest.hexdigest()), call.calls, call.seconds)
 

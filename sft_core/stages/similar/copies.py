@@ -31,7 +31,7 @@ _QUESTION_WORDS, _VERDICT_WORDS = 20, 3
 
 
 @dataclass(frozen=True)
-class Batch:
+class Candidates:
     """What a worker prepares of the records that have candidates."""
 
     words: Words
@@ -44,7 +44,7 @@ class Batch:
     system_hashes: NDArray[np.uint64]
 
     @classmethod
-    def of(cls, words: Words, boilerplate: Hashes) -> "Batch":
+    def of(cls, words: Words, boilerplate: Hashes) -> "Candidates":
         dialogue, prompts = words.of_kind(DIALOGUE), words.of_kind(SYSTEM)
         shingles, system = Shingles.of(dialogue, boilerplate), Shingles.of(prompts)
         is_own = ~is_in(system.values, boilerplate)
@@ -82,7 +82,7 @@ class _Text:
 class Compared:
     """One record of a batch. What only few comparisons need is made when first asked for."""
 
-    def __init__(self, batch: Batch, row: int) -> None:
+    def __init__(self, batch: Candidates, row: int) -> None:
         self._batch, self._row = batch, row
         values, counts = batch.shingles.of_record(row), batch.shingles.counts[_span(batch.shingles.edges, row)]
         self.shingles: set[int] = set(values.tolist())

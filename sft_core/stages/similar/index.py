@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sft_core.data.rows import Int64, offsets_of
 from sft_core.data.words import Hashes, Words
 from sft_core.stages.frames import Build, Contents
-from sft_core.stages.similar.copies import Batch, Compared, similarity
+from sft_core.stages.similar.copies import Candidates, Compared, similarity
 from sft_core.stages.similar.shingles import Keys, copy_sketch, distinct_shingles, is_in, twin_shingles, twin_sketch
 
 T = TypeVar("T")
@@ -31,7 +31,11 @@ _Match = tuple[int, int, float]
 
 class NearDuplicates:
     def __init__(self, records: pl.DataFrame, contents: Contents, threshold: float) -> None:
-        self._records, self._contents, self._threshold = records.select("id", "source", "high"), contents, threshold
+        self._records, self._contents, self._threshold = (
+            records.select("id", "source", "content_hash_hi"),
+            contents,
+            threshold,
+        )
 
     @classmethod
     def of(cls, records: pl.DataFrame, build: Build, threshold: float) -> "NearDuplicates":
@@ -58,7 +62,7 @@ class _Copies:
         self._threshold, boilerplate = threshold, _boilerplate(records, contents)
         sketch = partial(copy_sketch, boilerplate=boilerplate, threshold=threshold)
         self._ids, self._buckets = _shared_buckets(_scan(contents, sketch, ids.to_numpy()))
-        batches = _scan(contents, partial(Batch.of, boilerplate=boilerplate), self._ids)
+        batches = _scan(contents, partial(Candidates.of, boilerplate=boilerplate), self._ids)
         places = [(batch, row) for batch in batches for row in range(len(batch.words.ids))]
         self._record = lru_cache(maxsize=2048)(lambda row: Compared(*places[row]))
 
@@ -138,8 +142,8 @@ def _shared_counts(shingles: Hashes, others: Sequence[Hashes]) -> Int64:
 
 def _boilerplate(records: pl.DataFrame, contents: Contents) -> Hashes:
     """The shingles in over a fifth of any source, by a sample that the hashes of all its records choose."""
-    distinct = records.select("id", "source", "high").unique(["source", "high"], keep="first")
-    sample = distinct.filter(pl.col("high").rank("ordinal").over("source") <= _SAMPLE).sort("id")
+    distinct = records.select("id", "source", "content_hash_hi").unique(["source", "content_hash_hi"], keep="first")
+    sample = distinct.filter(pl.col("content_hash_hi").rank("ordinal").over("source") <= _SAMPLE).sort("id")
     shingles = dict(chain.from_iterable(_scan(contents, distinct_shingles, sample["id"].to_numpy())))
     found = [np.zeros(0, np.uint32)]
     for _, own in sample.group_by("source"):

@@ -33,7 +33,7 @@ class StoredTensors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredCheckpoint:
     """A stored checkpoint. Earlier formats did not say what was done to the model, which the dataset must tell."""
 
     folder: Store
@@ -74,19 +74,19 @@ def folder_of(out: Store, step: int) -> Store:
     return Store(out.url(checkpoint_folder(step)))
 
 
-def find_latest(out: Store) -> Found | None:
+def find_latest(out: Store) -> StoredCheckpoint | None:
     steps = checkpoint_steps(out)
     return find_in(folder_of(out, steps[-1])) if steps else None
 
 
-def find_in(folder: Store) -> Found:
+def find_in(folder: Store) -> StoredCheckpoint:
     with reporting_damage(folder):
         data = folder.read(CHECKPOINT_FILE)
         values = unseal(data, required=False)
         check_format(values.get("format"), CHECKPOINT_FORMAT, folder.url(CHECKPOINT_FILE))
         if "version" not in values.get("loader", ()):
             raise ValueError("it names no version of a dataset")
-        return Found(folder, values if values["format"] == 1 else unseal(data))
+        return StoredCheckpoint(folder, values if values["format"] == 1 else unseal(data))
 
 
 def open_tensors(folder: Store, checkpoint: Checkpoint) -> StoredTensors:

@@ -24,7 +24,7 @@ FILE_BYTES = 64 << 20
 PIECE_BYTES = 4 << 20
 
 
-class Chunk(BaseModel):
+class TensorPiece(BaseModel):
     """Whole rows of a tensor, as one rank held them."""
 
     offsets: list[int]
@@ -38,7 +38,7 @@ class Chunk(BaseModel):
 class StoredTensor(BaseModel):
     dtype: str
     shape: list[int]
-    chunks: list[Chunk]
+    chunks: list[TensorPiece]
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="meta")
@@ -106,7 +106,7 @@ class _Writer(_WithoutPlanning, dcp.StorageWriter):
             tensor = planner.resolve_data(item)
             assert isinstance(tensor, torch.Tensor)
             data = tensor.detach().cpu().flatten().view(torch.uint8).numpy().data
-            chunk = Chunk(
+            chunk = TensorPiece(
                 offsets=list(item.index.offset or ()),
                 sizes=list(tensor.shape),
                 file=f"{self._rank}-{files}.bin",
@@ -155,7 +155,7 @@ class _Reader(_WithoutPlanning, dcp.StorageReader):
             planner.commit_tensor(item, target)
         return _done(None)
 
-    def _read(self, chunk: Chunk, start: int, end: int, size: int) -> bytearray:
+    def _read(self, chunk: TensorPiece, start: int, end: int, size: int) -> bytearray:
         pieces = range(start // PIECE_BYTES, -(-end // PIECE_BYTES))
         first, last = pieces.start * PIECE_BYTES, min(pieces.stop * PIECE_BYTES, size)
         data = memoryview(self._folder.read(chunk.file, chunk.start + first, chunk.start + last))

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from sft_core.data.rows import IGNORED
 from sft_core.images.reader import ImageReader
-from sft_core.train.batching import Layout, PackedBatch
+from sft_core.train.batching import BatchLayout, PackedBatch
 from sft_core.train.model import attention, experts, positions, precision, token_rows, vision
 from sft_core.train.model.blocks import set_up_block
 from sft_core.train.model.load import blocks, text_blocks
@@ -98,11 +98,11 @@ class LossModule(torch.nn.Module):
 
     def layout(
         self, tokens: int | None = None, items: int | None = None, pad_id: int = 0, tree_tokens: int = 0
-    ) -> Layout:
+    ) -> BatchLayout:
         """How this module takes its batches. By default a pass has as many tokens as are of use."""
         is_padded_for_speed = self.paths.varlen_attention and self.device.type != "cpu" and not self._balances_experts
         tokens = tokens or useful_tokens(self.model.config, self.paths, self.device)
-        return Layout(
+        return BatchLayout(
             packed=self.paths.supports_packing,
             tokens=tokens,
             items=items,

@@ -48,9 +48,9 @@ class ModelSpec(BaseModel):
                 targets=settings.lora_targets,
                 token_ids=token_ids,
             )
-        is_lean = settings.master_weights == "bf16"
+        has_bf16_masters = settings.master_weights == "bf16"
         return cls(
-            master_weights="bf16" if is_lean else "fp32",
+            master_weights="bf16" if has_bf16_masters else "fp32",
             vocab_size=vocab_size,
             lora=lora,
             load_in_4bit=settings.load_in_4bit,

@@ -286,5 +286,5 @@ def test_the_language_settings_choose_among_those_of_a_tmx_file(read):
     text = TMX.format(encoding="UTF-8").replace("</tu>", '<tuv xml:lang="fr"><seg>Plus</seg></tuv></tu>', 1)
     assert "trg_lang" in read(text).ledger.losses[0].detail
     (record,) = read(text, src_lang="French", trg_lang="it").records
-    assert (record.languages, record.messages[0].content) == (("French", "Italian"), "Plus")
+    assert (record.parallel.languages, record.messages[0].content) == (("French", "Italian"), "Plus")
     assert read(text, src_lang="Japanese").records == []

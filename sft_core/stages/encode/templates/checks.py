@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from sft_core.data.records import Notes, Tools
 from sft_core.errors import RecordError
 from sft_core.stages.encode.templates import probe
-from sft_core.stages.encode.templates.forms import Said
-from sft_core.stages.encode.templates.turns import Turns
+from sft_core.stages.encode.templates.forms import EscapedMessage
+from sft_core.stages.encode.templates.turns import TurnFinder
 
 ANOTHER = "Use a template that has it, with --template."
 _TOOLS_DROPPED = f"the template has no place for tool definitions. {ANOTHER}"
@@ -38,13 +38,13 @@ class Outline(NamedTuple):
     other: tuple[str, ...]
 
     @classmethod
-    def of(cls, said: Said, is_in_target: bool) -> "Outline":
+    def of(cls, said: EscapedMessage, is_in_target: bool) -> "Outline":
         calls = tuple(call["function"]["name"] for call in said.calls)
         other = tuple(key for key in said.other if key in ("functions", "function_calls"))
         return cls(said.role, is_in_target, bool(said.text.strip()), bool(said.thought), calls, other)
 
 
-def check_answer(said: Said, target: str, notes: Notes) -> None:
+def check_answer(said: EscapedMessage, target: str, notes: Notes) -> None:
     calls = [[call["function"]["name"], call["function"]["arguments"]] for call in said.calls]
     if not has_all_words(target, [*leaves(calls), said.other.get("function_calls", "")]):
         raise RecordError("unsupported_tool_calls", _CALLS_DROPPED)
@@ -54,7 +54,9 @@ def check_answer(said: Said, target: str, notes: Notes) -> None:
         notes["reasoning_dropped"] = "the template drops this reasoning, so only the answer is trained."
 
 
-def check_context(messages: list[Said], tools: Tools, text: str, flags: re.Pattern[str], notes: Notes) -> None:
+def check_context(
+    messages: list[EscapedMessage], tools: Tools, text: str, flags: re.Pattern[str], notes: Notes
+) -> None:
     """A template may act on one of its `flags`, such as /no_think, and take it out."""
     context = [(number, said) for number, said in enumerate(messages, 1) if said.role != "assistant"]
     pieces = [(piece, number, said) for number, said in context for piece in flags.split(said.text)]
@@ -64,7 +66,7 @@ def check_context(messages: list[Said], tools: Tools, text: str, flags: re.Patte
         notes["tools_dropped"] = _TOOLS_DROPPED
 
 
-def trace(like: Turns, outlines: tuple[Outline, ...], has_tools: bool) -> Notes:
+def trace(like: TurnFinder, outlines: tuple[Outline, ...], has_tools: bool) -> Notes:
     """Checks the row of a chat's last answer, with sentinels for all of its content."""
     messages = [_sentinels(number, outline) for number, outline in enumerate(outlines)]
     names = dict.fromkeys([*(name for outline in outlines for name in outline.calls), "zq_tool"])
@@ -89,14 +91,14 @@ def trace(like: Turns, outlines: tuple[Outline, ...], has_tools: bool) -> Notes:
     return notes
 
 
-def _sentinels(number: int, outline: Outline) -> Said:
+def _sentinels(number: int, outline: Outline) -> EscapedMessage:
     calls = [probe.call(name, f"ZqCall{number}x{index}Zq") for index, name in enumerate(outline.calls)]
     text, thought = f"ZqText{number}Zq" if outline.has_text else "", f"ZqThought{number}Zq"
     other = dict.fromkeys(outline.other, "zq()")
-    return Said(outline.role, text, False, thought if outline.has_thought else None, calls, None, other)
+    return EscapedMessage(outline.role, text, False, thought if outline.has_thought else None, calls, None, other)
 
 
-def _check_once(said: Said, target: Counter[str], notes: Notes) -> None:
+def _check_once(said: EscapedMessage, target: Counter[str], notes: Notes) -> None:
     """`target` counts the sentinels in it."""
     counts = [target[call["function"]["arguments"]["x"]] for call in said.calls]
     if 0 in counts:
@@ -107,13 +109,13 @@ def _check_once(said: Said, target: Counter[str], notes: Notes) -> None:
         raise RecordError("template_error", "the template writes a part of an answer twice. Use another.")
 
 
-def _text_is_missing(said: Said, notes: Notes) -> None:
+def _text_is_missing(said: EscapedMessage, notes: Notes) -> None:
     if not said.calls:
         raise RecordError("text_dropped", "the template drops or alters the text of an answer. Use another.")
     notes["call_text_dropped"] = "the template drops the text of a message that also calls a tool."
 
 
-def _context_is_missing(number: int, said: Said) -> RecordError:
+def _context_is_missing(number: int, said: EscapedMessage) -> RecordError:
     return RecordError("text_dropped", f"the template drops or alters message {number} ({said.role}). Use another.")
 
 

@@ -14,11 +14,11 @@ from sft_core.data.records import Message, Notes, Tools, Variables
 from sft_core.errors import RecordError
 from sft_core.stages.encode.templates import checks
 from sft_core.stages.encode.templates.endings import Stops
-from sft_core.stages.encode.templates.forms import Form, Said
+from sft_core.stages.encode.templates.forms import EscapedMessage, Form
 from sft_core.stages.encode.templates.jinja import Renderer
 from sft_core.stages.encode.templates.layout import WARNING
 from sft_core.stages.encode.templates.probe import Probe
-from sft_core.stages.encode.templates.turns import Turn, Turns
+from sft_core.stages.encode.templates.turns import Turn, TurnFinder
 from sft_core.stages.encode.templates.written_tools import from_hermes, from_olmo
 from sft_core.stages.encode.tokens.controls import Controls
 from sft_core.stages.encode.tokens.engine import Parts
@@ -54,17 +54,17 @@ class Drafter:
             messages, tools = from_olmo(messages, tools)
         if self.traits.calls:
             messages, tools = from_hermes(messages, tools)
-        said = [Said.of(message, self._typed) for message in messages]
+        said = [EscapedMessage.of(message, self._typed) for message in messages]
         given = [tools, variables, *(item for message in messages for item in (message.content, message.extra))]
         tools, variables, *_ = escaped = self._typed.escape(given)
-        turns = Turns(
+        turns = TurnFinder(
             self._render, self.traits, self._stops, self.traits.form, said, tools, variables, escaped != given
         )
         rows, found = self._in_best_form(turns)
         notes |= found
         return rows
 
-    def _in_best_form(self, turns: Turns) -> tuple[list[Parts], Notes]:
+    def _in_best_form(self, turns: TurnFinder) -> tuple[list[Parts], Notes]:
         """The first that works, unless it drops reasoning that a later one keeps. Those that lose a part come last."""
         first, errors, tried = turns.form, [], []
         lossy = [replace(first, keeps_call_text=False), replace(first, thought=None)]
@@ -87,7 +87,7 @@ class Drafter:
                 return best
         raise self._what_it_lacks(turns.messages) or errors[0]
 
-    def _what_it_lacks(self, messages: list[Said]) -> RecordError | None:
+    def _what_it_lacks(self, messages: list[EscapedMessage]) -> RecordError | None:
         for said in messages:
             if said.calls and not self.traits.calls:
                 return RecordError(
@@ -102,7 +102,7 @@ class Drafter:
                 )
         return None
 
-    def _rows(self, turns: Turns, notes: Notes) -> list[Parts]:
+    def _rows(self, turns: TurnFinder, notes: Notes) -> list[Parts]:
         trained = [index for index, said in enumerate(turns.messages) if said.train]
         found = []
         for index in trained:
@@ -128,7 +128,7 @@ class Drafter:
             drafts.append(_draft(turns, row, edges, by_weight))
         return drafts
 
-    def _weighted(self, turns: Turns, row: Row) -> dict[float, list[int]]:
+    def _weighted(self, turns: TurnFinder, row: Row) -> dict[float, list[int]]:
         """The edges of the answers of each weight other than 1."""
         last, found = row[0], row[::-1]
         if self._everything:
@@ -140,7 +140,7 @@ class Drafter:
                 edges.setdefault(weight, []).extend(edge for span in turn.spans for edge in span)
         return edges
 
-    def _check_row(self, turns: Turns, row: Row, notes: Notes) -> None:
+    def _check_row(self, turns: TurnFinder, row: Row, notes: Notes) -> None:
         last, targets = row[0], {turn.message for turn in row}
         checks.check_context(turns.messages[: last.message], turns.tools, last.text[: last.start], self._flags, notes)
         messages = enumerate(turns.messages[: last.message + 1])
@@ -148,10 +148,10 @@ class Drafter:
         notes |= self._traced(turns.form, outlines, bool(turns.tools), json.dumps(turns.variables))
 
     def _trace(self, form: Form, outlines: tuple[checks.Outline, ...], has_tools: bool, variables: str) -> Notes:
-        like = Turns(self._render, self.traits, self._stops, form, [], None, json.loads(variables))
+        like = TurnFinder(self._render, self.traits, self._stops, form, [], None, json.loads(variables))
         return checks.trace(like, outlines, has_tools)
 
-    def _all_but_context(self, turns: Turns, last: Turn, notes: Notes) -> list[int]:
+    def _all_but_context(self, turns: TurnFinder, last: Turn, notes: Notes) -> list[int]:
         """The edges for training on everything but BOS and the answers with weight 0."""
         edges = [len(self._bos) if self._bos and last.text.startswith(self._bos) else 0]
         for index, said in enumerate(turns.messages[: last.message]):
@@ -163,12 +163,12 @@ class Drafter:
         return [*edges, last.end]
 
 
-def _draft(turns: Turns, row: Row, edges: list[int], by_weight: dict[float, Parts]) -> Parts:
+def _draft(turns: TurnFinder, row: Row, edges: list[int], by_weight: dict[float, Parts]) -> Parts:
     parts = [row[0].text[start:end] for start, end in pairwise([0, *edges, len(row[0].text)])]
     return Annotated(parts, turns.has_stand_ins, by_weight) if turns.has_stand_ins or by_weight else parts
 
 
-def _in_row(turns: Turns, index: int, last: Turn) -> Turn:
+def _in_row(turns: TurnFinder, index: int, last: Turn) -> Turn:
     """For an answer with a weight of its own, where everything is trained."""
     if turn := turns.in_row(turns[index], last):
         return turn
@@ -177,7 +177,7 @@ def _in_row(turns: Turns, index: int, last: Turn) -> Turn:
     raise RecordError("template_error", detail)
 
 
-def _check_turn(said: Said, turn: Turn, notes: Notes) -> None:
+def _check_turn(said: EscapedMessage, turn: Turn, notes: Notes) -> None:
     checks.check_answer(said, turn.target, notes)
     if turn.unserved.strip():
         notes[WARNING] = (
@@ -187,7 +187,7 @@ def _check_turn(said: Said, turn: Turn, notes: Notes) -> None:
         )
 
 
-def _share_rows(turns: Turns, found: list[Turn]) -> list[Row]:
+def _share_rows(turns: TurnFinder, found: list[Turn]) -> list[Row]:
     """Each turn joins the nearest later row that has it whole after its served prompt, or else gets its own."""
     rows: list[Row] = []
     for turn in reversed(found):

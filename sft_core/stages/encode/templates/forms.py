@@ -17,7 +17,7 @@ THOUGHT_KEYS = ("reasoning_content thinking", "reasoning_content", "reasoning", 
 
 
 @dataclass(frozen=True)
-class Said:
+class EscapedMessage:
     """A message with its pieces apart, and with stand-ins for the control tokens that were typed in it."""
 
     role: str
@@ -31,7 +31,7 @@ class Said:
     weight: float = 1.0
 
     @classmethod
-    def of(cls, message: Message, typed: Controls) -> "Said":
+    def of(cls, message: Message, typed: Controls) -> "EscapedMessage":
         other = typed.escape(message.extra or {})
         thought, calls = other.pop("reasoning_content", None), other.pop("tool_calls", [])
         role = "developer" if message.is_developer else message.role
@@ -46,7 +46,7 @@ class Said:
         as_typed = f"{space}<think>{thought}</think>{text}"
         return cls(role, text.lstrip("\n"), message.train, thought.strip("\n"), calls, as_typed, other, message.weight)
 
-    def without_thought(self) -> "Said":
+    def without_thought(self) -> "EscapedMessage":
         return replace(self, thought=None, as_typed=None)
 
 
@@ -71,7 +71,7 @@ class Form:
     result_role: str = "tool"
     developer_role: str = "system"
 
-    def chat(self, messages: list[Said]) -> Chat:
+    def chat(self, messages: list[EscapedMessage]) -> Chat:
         return [self.message(said) for said in (link_calls(messages) if self.linked else messages)]
 
     def tools(self, tools: Tools) -> Tools:
@@ -79,7 +79,7 @@ class Form:
             return [] if self.no_tools_is_empty else None
         return [tool["function"] for tool in tools] if self.bare_tools else tools
 
-    def message(self, said: Said) -> dict[str, Any]:
+    def message(self, said: EscapedMessage) -> dict[str, Any]:
         role = {"tool": self.result_role, "developer": self.developer_role}.get(said.role, said.role)
         text = "" if said.calls and not self.keeps_call_text else said.text
         message = {"role": role, "content": self._content(said, text)} | said.other
@@ -93,7 +93,7 @@ class Form:
                 del message["content"]
         return message
 
-    def _content(self, said: Said, text: str) -> Any:
+    def _content(self, said: EscapedMessage, text: str) -> Any:
         if MARK in text:
             pieces = filter(None, re.split(f"({MARK})", text))
             return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
@@ -116,7 +116,7 @@ class Form:
         return call | {"function": function}
 
 
-def link_calls(messages: list[Said], keep_ids: bool = False) -> list[Said]:
+def link_calls(messages: list[EscapedMessage], keep_ids: bool = False) -> list[EscapedMessage]:
     """Gives each call an id, and each result its call's id and name. One that names no waiting call answers the first.
 
     Mistral's templates insist on nine letters and digits, so any other id is replaced, unless `keep_ids`.

@@ -13,7 +13,7 @@ from sft_core.data.records import Tools
 from sft_core.errors import RecordError, SftError
 from sft_core.stages.encode.templates.builtin import template_choices
 from sft_core.stages.encode.templates.endings import Ending, Stops
-from sft_core.stages.encode.templates.forms import THOUGHT_KEYS, Form, Said
+from sft_core.stages.encode.templates.forms import THOUGHT_KEYS, EscapedMessage, Form
 from sft_core.stages.encode.templates.jinja import Renderer
 from sft_core.stages.encode.templates.markup import TAG_OR_WORD, holds_words, shared_end, shared_start
 
@@ -23,7 +23,7 @@ _ROLES = frozenset(("system", "user", "assistant", "tool"))
 _RESULT_ROLES = ("tool", "ipython", "observation", "function", "tool_response", "environment")
 _GARBLED = re.compile(r"""['"]type['"]: ['"](text|thinking)|'x': '|\\"x\\":""")
 """Parts that are printed as they come, and arguments as Python writes them or in JSON twice."""
-_ASKED, _ANSWERED = Said("user", ASK), Said("assistant", ANSWER)
+_ASKED, _ANSWERED = EscapedMessage("user", ASK), EscapedMessage("assistant", ANSWER)
 
 
 def tool(name: str, description: str) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def call(name: str, value: str) -> dict[str, Any]:
 
 
 _TOOLS = [tool("zq_tool", "ZqToolZq")]
-_CALLING = Said("assistant", "", calls=[call("zq_tool", ANSWER)])
+_CALLING = EscapedMessage("assistant", "", calls=[call("zq_tool", ANSWER)])
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,11 @@ class Probe:
         self._form = self._plain_form()
 
     def traits(self) -> Traits:
-        system = self._adopt(self._either_content("system"), Said("system", OTHER), _ASKED, _ANSWERED)
+        system = self._adopt(self._either_content("system"), EscapedMessage("system", OTHER), _ASKED, _ANSWERED)
         if "developer" in self._render.literals():
-            self._adopt([replace(self._form, developer_role="developer")], Said("developer", OTHER), _ASKED, _ANSWERED)
+            self._adopt(
+                [replace(self._form, developer_role="developer")], EscapedMessage("developer", OTHER), _ASKED, _ANSWERED
+            )
         call_forms = self._adopt_tool_forms()
         results = self._adopt_result_form(bool(call_forms))
         other_forms = self._adopt_thought_form()
@@ -83,7 +85,7 @@ class Probe:
         self._footers = self._find_footers(system)
 
         asked, served, last = self._text(_ASKED), self._text(_ASKED, prompt=True), self._text(_ASKED, _ANSWERED)
-        longer = self._text(_ASKED, _ANSWERED, Said("user", AGAIN), prompt=True)
+        longer = self._text(_ASKED, _ANSWERED, EscapedMessage("user", AGAIN), prompt=True)
         final_tokens = [self._stops.controls.pattern.findall(text)[-1:] for text in (asked, last)]
         always_prompts = asked == served and final_tokens[0] == final_tokens[1]
         before = _after(ASK, last).partition(ANSWER)[0] if always_prompts else None
@@ -127,7 +129,9 @@ class Probe:
         remedy = f"Use {template_choices()}"
         raise SftError(f"The chat template cannot lay out a question and its answer: {problems[0]}. {remedy}.")
 
-    def _text(self, *chat: Said, form: Form | None = None, prompt: bool = False, with_tools: bool = False) -> str:
+    def _text(
+        self, *chat: EscapedMessage, form: Form | None = None, prompt: bool = False, with_tools: bool = False
+    ) -> str:
         """Without its footer, once that is known. Empty if the template refuses the chat."""
         form = replace(form or self._form, linked=True)
         has_tools = with_tools or any(said.calls for said in chat)
@@ -140,11 +144,11 @@ class Probe:
                 return "".join(text.rsplit(footer, 1))
         return text
 
-    def _working(self, forms: Iterable[Form], *chat: Said, sentinel: str = OTHER) -> list[Form]:
+    def _working(self, forms: Iterable[Form], *chat: EscapedMessage, sentinel: str = OTHER) -> list[Form]:
         texts = [(form, self._text(*chat, form=form, prompt=chat[-1].role != "assistant")) for form in forms]
         return [form for form, text in texts if sentinel in text and not _GARBLED.search(_after(ASK, text))]
 
-    def _adopt(self, forms: list[Form], *chat: Said) -> bool:
+    def _adopt(self, forms: list[Form], *chat: EscapedMessage) -> bool:
         """Go on with the first of these in which the template writes OTHER, if it does in any."""
         texts = {form: self._text(*chat, form=form) for form in forms}
         working = [form for form, text in texts.items() if OTHER in text and not _GARBLED.search(text)]
@@ -170,7 +174,7 @@ class Probe:
     def _adopt_result_form(self, has_calls: bool) -> bool:
         roles = [role for role in _RESULT_ROLES if role == "tool" or role in self._render.literals().split("\0")]
         forms = [replace(form, result_role=role) for role in roles for form in self._either_content("tool")]
-        working = self._working(forms, _ASKED, _CALLING if has_calls else _ANSWERED, Said("tool", OTHER))
+        working = self._working(forms, _ASKED, _CALLING if has_calls else _ANSWERED, EscapedMessage("tool", OTHER))
         self._form = working[0] if working else self._form
         return bool(working)
 
@@ -188,13 +192,13 @@ class Probe:
 
     def _find_footers(self, has_system: bool) -> list[str]:
         """Command R+'s template for tools has one. It may depend on the tools and the system prompt."""
-        openings = [[], [Said("system", "ZqSystemZq")]] if has_system else [[]]
+        openings = [[], [EscapedMessage("system", "ZqSystemZq")]] if has_system else [[]]
         found = {self._footer([*opening, _ASKED], tools) for opening in openings for tools in (False, True)}
         return sorted(found - {""}, key=lambda footer: (-len(footer), footer))
 
-    def _footer(self, asking: list[Said], with_tools: bool) -> str:
+    def _footer(self, asking: list[EscapedMessage], with_tools: bool) -> str:
         """What ends a chat alike after a question and after an answer, and is not there when the chat goes on."""
-        chats = asking, [*asking, _ANSWERED], [*asking, _ANSWERED, Said("user", AGAIN)]
+        chats = asking, [*asking, _ANSWERED], [*asking, _ANSWERED, EscapedMessage("user", AGAIN)]
         asked, answered, longer = (self._text(*chat, with_tools=with_tools) for chat in chats)
         if _after(ASK, answered).startswith(_after(ASK, asked)):
             return ""
@@ -218,15 +222,15 @@ class Probe:
         """Some templates prompt only after a user message. Some also close a turn only when another follows."""
         marks = [piece for piece in TAG_OR_WORD.findall(prompt) if piece in before_answer]
         histories = {
-            "assistant": [_ASKED, Said("assistant", OTHER)],
+            "assistant": [_ASKED, EscapedMessage("assistant", OTHER)],
             "call": [_ASKED, replace(_CALLING, calls=[call("zq_tool", OTHER)])],
-            "tool": [_ASKED, _CALLING, Said("tool", OTHER)],
-            "system": [_ASKED, _ANSWERED, Said("system", OTHER)],
+            "tool": [_ASKED, _CALLING, EscapedMessage("tool", OTHER)],
+            "system": [_ASKED, _ANSWERED, EscapedMessage("system", OTHER)],
         }
         found = {}
         for kind, history in histories.items() if marks else ():
             served = _after(OTHER, self._text(*history, prompt=True))
-            chat = _after(OTHER, self._text(*history, Said("assistant", AGAIN))).partition(AGAIN)[0]
+            chat = _after(OTHER, self._text(*history, EscapedMessage("assistant", AGAIN))).partition(AGAIN)[0]
             before, mark, after = chat.removeprefix(served).rpartition(marks[-1])
             if chat.startswith(served) and mark:
                 found[kind] = before + mark + shared_start(after, prompt.rpartition(mark)[2])
@@ -239,7 +243,10 @@ class Probe:
         return closers[0] if closers and closers != TAG_OR_WORD.findall(_after(ASK, asked))[:1] else None
 
     def _call_ending(self, ending: Ending, header: str) -> Ending:
-        last, middle = self._text(_ASKED, _CALLING), self._text(_ASKED, _CALLING, Said("tool", OTHER), prompt=True)
+        last, middle = (
+            self._text(_ASKED, _CALLING),
+            self._text(_ASKED, _CALLING, EscapedMessage("tool", OTHER), prompt=True),
+        )
         both = self._text(_ASKED, replace(_CALLING, calls=[*_CALLING.calls, call("zq_tool", AGAIN)]))
         between = _after(ANSWER, both).partition(AGAIN)[0] if AGAIN in both else ""
         is_turn_each = bool(header) and header in between

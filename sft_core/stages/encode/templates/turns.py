@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sft_core.data.records import Tools, Variables
 from sft_core.errors import RecordError
-from sft_core.stages.encode.templates.forms import Form, Said
+from sft_core.stages.encode.templates.forms import EscapedMessage, Form
 from sft_core.stages.encode.templates.jinja import Chat, Renderer
 from sft_core.stages.encode.templates.markup import TAG_OR_WORD, holds_words, shared_start
 from sft_core.stages.encode.templates.probe import AGAIN, ANSWER, Traits
@@ -46,14 +46,14 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class Turns:
+class TurnFinder:
     """The turns of one chat, in one form."""
 
     renderer: Renderer
     traits: Traits
     stops: Controls
     form: Form
-    messages: list[Said]
+    messages: list[EscapedMessage]
     tools: Tools = None
     variables: Variables = None
     has_stand_ins: bool = False
@@ -99,7 +99,7 @@ class Turns:
     def _footer_start(self, text: str, start: int) -> int | None:
         return next((found for opening in self.traits.footers if (found := text.rfind(opening, start)) >= 0), None)
 
-    def _spans(self, text: str, start: int | None, said: Said) -> list[Span]:
+    def _spans(self, text: str, start: int | None, said: EscapedMessage) -> list[Span]:
         """Up to the first stop token. What follows counts only if it is a turn of its own with more of this message."""
         pieces = {said.text.strip(), (said.thought or "").strip(), *(call["function"]["name"] for call in said.calls)}
         spans: list[Span] = []
@@ -125,7 +125,7 @@ class Turns:
         last = self.messages[index - 1]
         marked = replace(last, text=last.text + AGAIN, as_typed=last.as_typed and last.as_typed + AGAIN)
         history = self.form.chat([*self.messages[: index - 1], marked])
-        stand_in = self.form.message(Said("assistant", ANSWER))
+        stand_in = self.form.message(EscapedMessage("assistant", ANSWER))
         renders = self._render(history, True), *(self._render([*history, end]) for end in (self.chat[index], stand_in))
         served, answered, header = (render.partition(AGAIN)[2].replace(AGAIN, "") for render in renders)
         if not (all(AGAIN in render for render in renders) and prompt.endswith(served) and text.endswith(answered)):

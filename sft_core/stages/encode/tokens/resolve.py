@@ -72,7 +72,7 @@ class ResolvedTokenizer:
 
 
 @dataclass(frozen=True)
-class Request:
+class TokenizerRequest:
     """A recipe's tokenizer and template, with the names that only the calling process knows looked up."""
 
     model: Pretrained
@@ -85,7 +85,7 @@ class Request:
     image_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Request":
+    def of(cls, recipe: Recipe) -> "TokenizerRequest":
         model = Pretrained(recipe.tokenizer, recipe.revision, recipe.trust_remote_code)
         template = find_template(recipe.template, model)
         tokens = tuple(recipe.control_tokens), tuple(recipe.text_tokens)
@@ -108,7 +108,7 @@ def find_template(choice: str | Template, model: Pretrained) -> Template | str |
         raise SftError(f"Cannot read the template {choice}: {first_line(error)}. Name a Jinja file in UTF-8.") from None
 
 
-def resolve(request: Request) -> ResolvedTokenizer:
+def resolve(request: TokenizerRequest) -> ResolvedTokenizer:
     tokenizer = request.model.tokenizer()
     template = request.template if isinstance(request.template, Template) else None
     original_tokens = set(tokenizer.get_vocab())
@@ -138,7 +138,7 @@ def resolve(request: Request) -> ResolvedTokenizer:
     )
 
 
-def _with_processor(chat_format: ChatFormat, tokenizer: Any, request: Request) -> ChatFormat:
+def _with_processor(chat_format: ChatFormat, tokenizer: Any, request: TokenizerRequest) -> ChatFormat:
     """This comes after the tokenizer is saved, since a processor may change it."""
     found = find_processor(request.model, tokenizer, request.image_kwargs)
     if isinstance(found, str):
@@ -151,7 +151,7 @@ def _with_processor(chat_format: ChatFormat, tokenizer: Any, request: Request) -
     return replace(chat_format, jinja=jinja, processor=found, image_refusal=None)
 
 
-def _jinja_sources(tokenizer: Any, request: Request) -> dict[str, JinjaSource]:
+def _jinja_sources(tokenizer: Any, request: TokenizerRequest) -> dict[str, JinjaSource]:
     found = tokenizer.chat_template or {}
     texts = found if isinstance(found, dict) else {"default": found}
     names = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}

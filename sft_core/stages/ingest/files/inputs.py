@@ -67,7 +67,7 @@ class SpoolPlace(NamedTuple):
     piece_bytes: int
 
 
-class Part(BaseModel):
+class SpooledPiece(BaseModel):
     """The items of a piece, as they lie in the cache."""
 
     batches: list[Blob] | None = None
@@ -80,7 +80,7 @@ class Part(BaseModel):
 
 class TransformOutput(NamedTuple):
     out: str
-    part: Part
+    part: SpooledPiece
     digest: str
     """Of all that the part holds."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sft_core.errors import RecordError
-from sft_core.stages.ingest.files.inputs import Part, Piece, SpoolPlace
+from sft_core.stages.ingest.files.inputs import Piece, SpooledPiece, SpoolPlace
 from sft_core.stages.ingest.values import Item, Number, Outputs, Translation
 from sft_core.store import remote
 from sft_core.store.cache import Blob, BlobWriter, entry_path, read_bytes, read_entry, read_json, write_json
@@ -48,24 +48,24 @@ def _batched(items: Iterable[Item]) -> Iterator[tuple[list[Item], int]]:
     yield batch, size
 
 
-def write_part(place: SpoolPlace, start: int, part: Part) -> None:
+def write_part(place: SpoolPlace, start: int, part: SpooledPiece) -> None:
     write_json(Store(place.out), entry_path(f"{place.key}.{start}"), part)
 
 
 def write_no_parts(place: SpoolPlace) -> None:
-    write_json(Store(place.out), entry_path(place.key), Part())
+    write_json(Store(place.out), entry_path(place.key), SpooledPiece())
 
 
-def written_part(place: SpoolPlace, start: int) -> Part | None:
-    return read_json(Store(place.out), entry_path(f"{place.key}.{start}"), Part)
+def written_part(place: SpoolPlace, start: int) -> SpooledPiece | None:
+    return read_json(Store(place.out), entry_path(f"{place.key}.{start}"), SpooledPiece)
 
 
-def part_of(piece: Piece) -> Part:
+def part_of(piece: Piece) -> SpooledPiece:
     if piece.transformed:
         return piece.transformed.part
     if piece.spool is None:
-        return Part()
-    return written_part(piece.spool, piece.start) or read_entry(Store(piece.spool.out), piece.spool.key, Part)
+        return SpooledPiece()
+    return written_part(piece.spool, piece.start) or read_entry(Store(piece.spool.out), piece.spool.key, SpooledPiece)
 
 
 def read_batches(out: str, batches: list[Blob]) -> Iterator[Item]:

@@ -12,7 +12,7 @@ from sft_core.config.recipe import Format
 from sft_core.data.ledger import Ledger
 from sft_core.errors import SftError, first_line
 from sft_core.stages.ingest.files import spool
-from sft_core.stages.ingest.files.inputs import InputFile, Part, Piece
+from sft_core.stages.ingest.files.inputs import InputFile, Piece, SpooledPiece
 from sft_core.stages.ingest.files.streams import OpenFile
 from sft_core.stages.ingest.formats import columnar, excel, json_readers, markup, sniff, tables, texts, tmx
 from sft_core.stages.ingest.formats.headers import find_header, numbered_header
@@ -81,7 +81,7 @@ class Reader:
             head = self._decode_head(opened, self._file)[1]
             bytes_per_character = 0 if opened.is_compressed else len(opened.head) / max(len(head), 1)
             for start, batches in spool.write_batches(place, self._file.size, self._items(), bytes_per_character):
-                part = Part(
+                part = SpooledPiece(
                     batches=batches,
                     counts_objects=self.counts_objects,
                     has_header=self.has_header,

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sft_core.data.records import Message, Record
+from sft_core.data.records import Message, Parallel, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import languages
 from sft_core.stages.ingest.files.marked_splits import pin_of
@@ -25,7 +25,7 @@ def add_common_fields(records: list[Record], fields: Fields, metadata: list[Any]
     group = fields.text("group") if "group" in fields.values else None
     for record in records:
         record.pin, record.group = pin, group or record.group
-    if records[0].kind == "parallel" and not records[0].languages:
+    if records[0].kind == "parallel" and not records[0].parallel.languages:
         _add_languages(records[0], fields)
     elif records[0].kind == "chat":
         _add_to_chats(records, fields)
@@ -38,7 +38,7 @@ def _add_languages(record: Record, fields: Fields) -> None:
     src, trg = (languages.language_name(code) or code for code in own)
     src, trg = src or options.src_lang or "", trg or options.trg_lang or ""
     if any(own) and src and trg:
-        record.languages = src, trg
+        record.parallel = Parallel((src, trg))
     elif languages.defaults_in_prompt(options):
         columns = None if "src" in fields.mapped else (fields.names["src"], fields.names["trg"])
         languages.note_document(record.messages[0].content, record.messages[1].content, columns, fields.ledger.evidence)

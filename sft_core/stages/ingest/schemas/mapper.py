@@ -9,7 +9,7 @@ from typing import Any
 from sft_core.config.fields import ALIASES, FIELD_OF
 from sft_core.data.advice import Advice, as_yaml
 from sft_core.data.ledger import Ledger
-from sft_core.data.records import Record
+from sft_core.data.records import Parallel, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import paths
 from sft_core.stages.ingest.files.marked_splits import METADATA
@@ -103,7 +103,7 @@ class Mapper:
             values["choices"], fields.taken = options, match.option_columns
         records = match.schema.read(fields) if self._options.kind == "sft" else self._preference(match, fields)
         if type(written) is Translation:
-            records[0].languages = written.languages
+            records[0].parallel = Parallel(written.languages)
         if values or match.metadata or self._options.system is not None or records[0].kind == "parallel":
             add_common_fields(records, fields, [value[key] for key in match.metadata])
         if image_keys or self._read_messages.has_seen_images:

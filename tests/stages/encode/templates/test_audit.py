@@ -37,21 +37,26 @@ def to_the_end(self, text, start, said):
     return [(start, len(text))]
 
 
-def with_header(self, text, start, said, spans=turns.Turns._spans):
+def with_header(self, text, start, said, spans=turns.TurnFinder._spans):
     return spans(self, text, start - len(self.traits.prompt), said)
 
 
 BREAKS = {
     "no checks": ("gptoss", checks, {"check_answer": lambda *_: None, "trace": lambda *_: {}}, "Arg2x is trained 0"),
     "no trace": ("deepseekv3", checks, {"trace": lambda *_: {}, "check_context": lambda *_: None}, "is not in the row"),
-    "a trained header": ("qwen2_5", turns.Turns, {"_spans": with_header}, "holds a header"),
-    "no stop": ("qwen2_5", turns.Turns, {"_spans": to_the_end}, "a target holds no answer"),
-    "the chat and not the prompt": ("gptoss", turns.Turns, {"in_row": lambda _, a, b: a._replace(text=b.text)}, "."),
+    "a trained header": ("qwen2_5", turns.TurnFinder, {"_spans": with_header}, "holds a header"),
+    "no stop": ("qwen2_5", turns.TurnFinder, {"_spans": to_the_end}, "a target holds no answer"),
+    "the chat and not the prompt": (
+        "gptoss",
+        turns.TurnFinder,
+        {"in_row": lambda _, a, b: a._replace(text=b.text)},
+        ".",
+    ),
     "a refused call": ("qwen2_5", forms.Form, {"_call": refuse}, "unfair refusal"),
     "lost reasoning": (
         "qwen3",
-        forms.Said,
-        {"of": lambda *a, of=forms.Said.of: of(*a).without_thought()},
+        forms.EscapedMessage,
+        {"of": lambda *a, of=forms.EscapedMessage.of: of(*a).without_thought()},
         "Think1x is",
     ),
 }

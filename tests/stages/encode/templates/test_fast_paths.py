@@ -19,7 +19,7 @@ from sft_core.stages.encode.templates.jinja_layout import JinjaLayout, compile_t
 from sft_core.stages.encode.tokens import engine as engine_module
 from sft_core.stages.encode.tokens.engine import Engine
 from sft_core.stages.encode.tokens.pretrained import Pretrained
-from sft_core.stages.encode.tokens.resolve import Request, resolve
+from sft_core.stages.encode.tokens.resolve import TokenizerRequest, resolve
 from tests.stages.encode.templates.test_audit import ORIGINALS
 from tests.support import read_jsonl, shared, tokenizer_path, trl_template
 
@@ -32,7 +32,7 @@ conversations = st.lists(st.tuples(texts, texts.filter(str.strip)), min_size=1, 
 
 @cache
 def encoders(tokenizer, source):
-    resolved = resolve(Request(Pretrained(tokenizer_path(tokenizer)), source, {}, datetime.date(2024, 1, 1)))
+    resolved = resolve(TokenizerRequest(Pretrained(tokenizer_path(tokenizer)), source, {}, datetime.date(2024, 1, 1)))
     text, limits = resolved.files["tokenizer.json"].decode(), Limits(100_000, "split", "all-turns")
     return [Encoder(Engine(text, fast), resolved.chat_format, limits, fast) for fast in (True, False)]
 

@@ -4,7 +4,7 @@ import pytest
 
 from sft_core.data.records import Message
 from sft_core.stages.encode.templates import checks
-from sft_core.stages.encode.templates.forms import Form, Said
+from sft_core.stages.encode.templates.forms import EscapedMessage, Form
 from sft_core.stages.encode.templates.markup import holds_words, shared_end, shared_start
 from sft_core.stages.encode.templates.written_tools import from_hermes
 from sft_core.stages.encode.tokens.controls import Controls
@@ -28,7 +28,7 @@ def test_markup_that_never_closes_stays_text(name):
     text = TEXTS[name]
     messages = [Message(role, text) for role in ("system", "assistant", "tool")]
     assert from_hermes(list(messages), TOOLS) == (messages, TOOLS)
-    assert Said.of(messages[1], Controls(())).text == text
+    assert EscapedMessage.of(messages[1], Controls(())).text == text
     assert text.startswith(shared_start(text + "a", text + "b"))
     assert text.endswith(shared_end("a" + text, "b" + text))
     assert holds_words(text + "> a")
@@ -49,6 +49,8 @@ def test_many_arguments_are_found_in_any_order():
 def test_many_results_are_linked_to_their_calls():
     count = N // 4
     calls = [{"id": f"{number:09}", "function": {"name": "f", "arguments": {}}} for number in range(count)]
-    results = [Said("tool", "ok", other={"tool_call_id": call["id"]}) for call in calls[:0:-1]]
-    chat = Form(linked=True).chat([Said("assistant", "", calls=calls), *results, Said("tool", "with no id")])
+    results = [EscapedMessage("tool", "ok", other={"tool_call_id": call["id"]}) for call in calls[:0:-1]]
+    chat = Form(linked=True).chat(
+        [EscapedMessage("assistant", "", calls=calls), *results, EscapedMessage("tool", "with no id")]
+    )
     assert [message["tool_call_id"] for message in chat[1:]] == [call["id"] for call in reversed(calls)]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from sft_core.data.rows import Int64, offsets_of
-from sft_core.stages.align.lexicon import Floats, Lexicon, Lines
-from sft_core.stages.align.paths import Step, best_path, is_translation
-from sft_core.stages.align.scores import STEPS, USUAL_CHANCES, Model
+from sft_core.stages.parallel.lexicon import Floats, Lexicon, Lines
+from sft_core.stages.parallel.paths import Step, best_path, is_translation
+from sft_core.stages.parallel.scores import STEPS, USUAL_CHANCES, Model
 
 Document = tuple[list[str], list[str]]
 Pair = tuple[str, str]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sft_core.stages.align.lexicon import Floats, Lines
-from sft_core.stages.align.scores import IMPOSSIBLE, STEPS, Model
+from sft_core.stages.parallel.lexicon import Floats, Lines
+from sft_core.stages.parallel.scores import IMPOSSIBLE, STEPS, Model
 
 _WINDOW, _WIDEST = 80, 640
 _SURE, _ANCHOR, _FEWEST_ANCHORS = 0.97, 0.9, 0.15

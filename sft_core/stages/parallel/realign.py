@@ -12,10 +12,10 @@ from sft_core.data.hashing import key_of
 from sft_core.data.ledger import Ledger, Repair, storable
 from sft_core.data.records import LINE_END, Message, Record
 from sft_core.errors import RecordError
-from sft_core.stages.align.documents import align
-from sft_core.stages.align.learning import Document, learn
-from sft_core.stages.align.paths import Step, is_kept
 from sft_core.stages.base import RecordStage
+from sft_core.stages.parallel.documents import align
+from sft_core.stages.parallel.learning import Document, learn
+from sft_core.stages.parallel.paths import Step, is_kept
 
 _SAMPLE_LINES, _SAMPLE_RECORDS = 3000, 20_000
 _LONG_GAP, _DOCUMENT_LINES = 3, 1000
@@ -64,7 +64,7 @@ class Realign(RecordStage):
             ledger.reject(record, error)
             return []
         _note_repair(record, document, steps, ledger)
-        if not record.is_whole_file:
+        if not record.parallel.is_whole_file:
             return [_with_steps(record, document, steps, ledger)]
         parts = []
         for number, part in enumerate(_documents(document, steps)):
@@ -73,7 +73,8 @@ class Realign(RecordStage):
                 record, number=number, line=first.src.start + 1, group=document[0][first.src.start]
             )
             parts.append(_with_steps(own, document, part, ledger))
-            parts[-1].as_read = _joined(document[0], first.src), _joined(document[1], first.trg)
+            as_read = _joined(document[0], first.src), _joined(document[1], first.trg)
+            parts[-1].parallel = parts[-1].parallel._replace(as_read=as_read)
         ledger.read += len(parts) - 1
         return parts
 
@@ -111,7 +112,8 @@ def _with_steps(record: Record, document: Document, steps: list[Step], ledger: L
     as_read = record.messages[0].content, record.messages[1].content
     is_changed = not all(is_kept(step) and step.is_one_to_one for step in steps)
     messages = [Message("user", src), Message("assistant", trg, True)]
-    return dataclasses.replace(record, messages=messages, breaks=breaks, as_read=as_read if is_changed else None)
+    parallel = record.parallel._replace(breaks=breaks, as_read=as_read if is_changed else None)
+    return dataclasses.replace(record, messages=messages, parallel=parallel)
 
 
 def _joined(lines: list[str], span: range) -> str:

@@ -3,10 +3,10 @@
 from itertools import groupby
 
 from sft_core.errors import RecordError
-from sft_core.stages.align.learning import numbered
-from sft_core.stages.align.lexicon import Lines
-from sft_core.stages.align.paths import Step, best_path, diagonal_score, is_translation
-from sft_core.stages.align.scores import Model
+from sft_core.stages.parallel.learning import numbered
+from sft_core.stages.parallel.lexicon import Lines
+from sft_core.stages.parallel.paths import Step, best_path, diagonal_score, is_translation
+from sft_core.stages.parallel.scores import Model
 
 _SHIFT_NATS, _BESIDE = 2, 3
 

@@ -20,7 +20,7 @@ EXAMPLES = 2
 _BATCH_LINES = 50_000
 
 
-class Kind(NamedTuple):
+class LossKind(NamedTuple):
     source: int
     file: str
     reason: str
@@ -29,17 +29,17 @@ class Kind(NamedTuple):
 
 @dataclass
 class Tally:
-    counts: Counter[Kind] = field(default_factory=Counter)
+    counts: Counter[LossKind] = field(default_factory=Counter)
     """In the order in which they first occur."""
-    examples: dict[Kind, dict[str, str]] = field(default_factory=dict)
+    examples: dict[LossKind, dict[str, str]] = field(default_factory=dict)
     """The first few details of each kind, with their origins."""
-    shares: dict[Kind, float] = field(default_factory=dict)
+    shares: dict[LossKind, float] = field(default_factory=dict)
     """How many records each kind amounts to. A record that lost half of its answers is half a one."""
 
     def __len__(self) -> int:
         return self.counts.total()
 
-    def where(self, holds: Callable[[Kind], bool]) -> "Tally":
+    def where(self, holds: Callable[[LossKind], bool]) -> "Tally":
         counts = Counter({kind: count for kind, count in self.counts.items() if holds(kind)})
         return Tally(counts, self.examples, self.shares)
 
@@ -71,8 +71,8 @@ def write_ledger(store: Store, selection: Selection, path: Path) -> Tally:
         losses = losses.with_columns(origin=pl.format("{}:{}", "file", "line"))
         lines = losses.select("origin", "reason", "detail").write_ndjson().encode()
         remote.attempt(str(path), lambda *_: file.write(lines))
-        for key, own in losses.group_by(Kind._fields, maintain_order=True):
-            kind = Kind(*key)
+        for key, own in losses.group_by(LossKind._fields, maintain_order=True):
+            kind = LossKind(*key)
             tally.counts[kind] += len(own)
             tally.shares[kind] = tally.shares.get(kind, 0.0) + float(own["share"].sum())
             examples = tally.examples.setdefault(kind, {})

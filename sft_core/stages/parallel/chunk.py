@@ -57,7 +57,7 @@ class Chunk(EncoderStage):
         return self.max_length - self.chunk_margin
 
     def _languages(self, record: Record) -> dict[str, str]:
-        src, trg = record.languages or (self.src_lang or "Japanese", self.trg_lang or "English")
+        src, trg = record.parallel.languages or (self.src_lang or "Japanese", self.trg_lang or "English")
         return {"src_lang": src, "trg_lang": trg, "SRC_LANG": src.upper(), "TRG_LANG": trg.upper()}
 
     @cached_property
@@ -77,7 +77,9 @@ class Chunk(EncoderStage):
         try:
             directions = [record, self._reverse(record)] if self.both_directions else [record]
             chunks = [
-                dataclasses.replace(document, messages=self._chat(document, *pair), pair=pair)
+                dataclasses.replace(
+                    document, messages=self._chat(document, *pair), parallel=document.parallel._replace(chunk=pair)
+                )
                 for document in directions
                 for pair in self._chunks(document, "document" if document is record else "reversed document", ledger)
             ]
@@ -92,8 +94,9 @@ class Chunk(EncoderStage):
     def _reverse(self, record: Record) -> Record:
         """It is the same record, so it has the same origin and side."""
         languages = self._languages(record)
-        record.languages = languages["src_lang"], languages["trg_lang"]
-        return dataclasses.replace(record, messages=record.messages[::-1], languages=record.languages[::-1])
+        src, trg = languages["src_lang"], languages["trg_lang"]
+        record.parallel, reverse = (record.parallel._replace(languages=way) for way in ((src, trg), (trg, src)))
+        return dataclasses.replace(record, messages=record.messages[::-1], parallel=reverse)
 
     def _chunks(self, record: Record, name: str, ledger: Ledger) -> Iterator[tuple[str, str]]:
         src, trg = (message.content.split("\n") for message in record.messages)
@@ -123,8 +126,9 @@ class Chunk(EncoderStage):
 
     def _furthest_end(self, record: Record, name: str, sums: Int64, start: int) -> int:
         """Whatever would fit, a chunk ends at a long gap, or when it has its lines."""
-        later = bisect.bisect_right(record.breaks, start)
-        end = min(record.breaks[later], len(sums) - 1) if later < len(record.breaks) else len(sums) - 1
+        breaks = record.parallel.breaks
+        later = bisect.bisect_right(breaks, start)
+        end = min(breaks[later], len(sums) - 1) if later < len(breaks) else len(sums) - 1
         if self.chunk_lines != "mixed":
             return min(end, start + self.chunk_lines) if self.chunk_lines else end
         # Each doubling of the size is as likely, up to about twice what fits, which gives a full row.

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.data.rows import offsets_of
-from sft_core.stages.align.lexicon import Floats, Lexicon, Lines
+from sft_core.stages.parallel.lexicon import Floats, Lexicon, Lines
 
 STEPS = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 3), (3, 2), (2, 3), (4, 1), (1, 4), (1, 0), (0, 1)]
 """How many lines of each side a step takes."""

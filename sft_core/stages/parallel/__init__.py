@@ -1,0 +1,1 @@
+"""Parallel text: `realign` pairs the lines of two documents, and `chunk` cuts the pairs into rows."""
