@@ -2,13 +2,16 @@ import gc
 import itertools
 import math
 import os
+import shutil
+import sys
+import tempfile
 import uuid
 
 import hypothesis
 import pytest
 
 from tests import servers
-from tests.support import Built, tiny_model, tokenizer_path, write_jsonl
+from tests.support import ROOT, Built, tiny_model, tokenizer_path, write_jsonl
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(hypothesis.HealthCheck)
@@ -18,6 +21,18 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "PREFECT
     os.environ.pop(name, None)
 os.environ.update(servers.QUIET, OMP_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
 gc.set_threshold(200_000)  # As the command does: torch, transformers and Prefect make each scan slow.
+
+
+def pytest_configure(config):
+    """Sets up tests/warm for the processes that tests start. The workers of xdist inherit it."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.mkdtemp(prefix="sft-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["HF_DATASETS_CACHE"], os.environ["HF_MODULES_CACHE"] = f"{folder}/datasets", f"{folder}/modules"
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/warm"), os.environ.get("PYTHONPATH")]))
+    if sys.platform == "linux" and not shutil.which("nvidia-smi"):  # Neither macOS nor CUDA survives a fork.
+        os.environ.setdefault("SFT_TEST_FORK_SERVERS", folder)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,7 +52,6 @@ def pytest_collection_modifyitems(items):
 def _private_folders(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
     os.environ["SFT_CACHE_DIR"] = str(tmp_path_factory.mktemp("blocks"))
-    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
 @pytest.fixture(scope="session")

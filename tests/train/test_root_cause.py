@@ -112,7 +112,6 @@ def go_wrong(*_):
     ids=["exception", "segfault", "kill"],
 )
 def test_a_fault_on_one_rank_is_the_error_of_the_run(tune, tmp_path, monkeypatch, fault, kind, message):
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     base = Path(save_family("llama", tmp_path / "base"))
     (base / "own.py").write_text(FAULTY.format(fault=fault))
