@@ -1,5 +1,6 @@
 import json
 import signal
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -12,7 +13,8 @@ from sft_core import SftError, Training, open_dataset
 from sft_core.store.storage import Store
 from sft_core.train.launch import train
 from tests.servers import running, wait_for
-from tests.support import SFT, chats, curve, load_tokenizer, sft, tiny_model
+from tests.support import BYTES, SFT, chats, curve, load_tokenizer, sft, tiny_model
+from tests.train.families import save_family
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,12 @@ def run(data, model, tmp_path):
         return train(url, None, Training(**defaults | settings))
 
     return run
+
+
+@pytest.fixture
+def quick(run, small, family):
+    """With one token a byte, for tests that do not concern the tokenizer. A real one costs each run seconds."""
+    return partial(run, url=small.url, model=family("llama"))
 
 
 def assert_same_weights(first, second):
@@ -52,11 +60,11 @@ def test_a_run_leaves_a_model_that_loads_with_its_template_metrics_and_source(ru
 
 
 @pytest.mark.slow
-def test_two_ranks_one_rank_and_accumulation_give_one_curve(run):
-    single = run("single")
+def test_two_ranks_one_rank_and_accumulation_give_one_curve(quick):
+    single = quick("single")
     others = [
-        run("accumulated", batch_size=1, global_batch_size=4, gradient_checkpointing=True),
-        run("two", batch_size=1, global_batch_size=4, nproc=2),
+        quick("accumulated", batch_size=1, global_batch_size=4, gradient_checkpointing=True),
+        quick("two", batch_size=1, global_batch_size=4, nproc=2),
     ]
     for other in others:
         for name in ("loss", "val_loss", "grad_norm"):
@@ -65,13 +73,13 @@ def test_two_ranks_one_rank_and_accumulation_give_one_curve(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ending", "nproc"), [(signal.SIGKILL, 1), (signal.SIGTERM, 2)])
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_path, ending, nproc):
-    model = tiny_model(tmp_path / "model", attention_dropout=0.2)
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(quick, small, tmp_path, ending, nproc):
+    model = save_family("llama", tmp_path / "model", attention_dropout=0.2)
     workers = ["--loader-workers", 1] if ending == signal.SIGTERM else []
     every = 3 if ending == signal.SIGKILL else 1000
     settings = {
         "model": model,
-        "max_steps": 24,
+        "max_steps": 60,
         "batch_size": 4,
         "learning_rate": 0.01,
         "nproc": nproc,
@@ -79,37 +87,37 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, data, tmp_p
     }
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (settings | {"checkpoint_every": every}).items()]
     arguments, log = (
-        ["train", data.url, "--out", tmp_path / "broken", *flags, *workers, "--direct", "--json"],
+        ["train", small.url, "--out", tmp_path / "broken", *flags, *workers, "--direct", "--json"],
         tmp_path / "log",
     )
     with running([*SFT, *arguments], log) as process:
         wait_for(lambda: "step 6:" in log.read_text() or process.poll(), "six steps", pause=0.01)
         process.send_signal(ending)
         assert process.wait(120) == (143 if ending == signal.SIGTERM else -9), log.read_text()
-    resumed, whole = run("broken", **settings), run("whole", **settings)
-    assert 3 <= resumed.resumed_from < resumed.steps == 24
+    resumed, whole = quick("broken", **settings), quick("whole", **settings)
+    assert 3 <= resumed.resumed_from < resumed.steps == 60
     assert_same_weights(resumed.out, whole.out)
     assert curve(resumed.out) == curve(whole.out)
 
 
 @pytest.mark.slow
-def test_checkpoints_on_s3_resume_and_another_run_is_refused(run, bucket, build):
-    assert run(out=bucket, max_steps=2).resumed_from == 0
+def test_checkpoints_on_s3_resume_and_another_run_is_refused(quick, bucket):
+    assert quick(out=bucket, max_steps=2).resumed_from == 0
     Store(bucket).write("checkpoints/step-00000003/state.pt", b"half written")
-    assert run(out=bucket).resumed_from == 2
-    assert run(out=bucket).resumed_from == 4
+    assert quick(out=bucket).resumed_from == 2
+    assert quick(out=bucket).resumed_from == 4
     assert Store(bucket).read("model.safetensors")
     with pytest.raises(SftError, match=r"learning_rate was 0.01 and is now 0.5; global_batch_size was 4 and is now 2"):
-        run(out=bucket, learning_rate=0.5, batch_size=2)
+        quick(out=bucket, learning_rate=0.5, batch_size=2)
 
 
 @pytest.mark.slow
-def test_a_finished_run_is_not_passed_off_as_one_on_a_newer_version(run, build, tmp_path):
-    url = build(chats(8), out=tmp_path / "data").url
-    assert run(url=url, max_steps=1).val_loss is None
-    build(chats(9), out=url)
+def test_a_finished_run_is_not_passed_off_as_one_on_a_newer_version(quick, build, tmp_path):
+    url = build(chats(8), BYTES, template="plain", out=tmp_path / "data").url
+    assert quick(url=url, max_steps=1).val_loss is None
+    build(chats(9), BYTES, template="plain", out=url)
     with pytest.raises(SftError, match="finished on version"):
-        run(url=url, max_steps=1)
+        quick(url=url, max_steps=1)
 
 
 @pytest.mark.slow
@@ -135,11 +143,11 @@ def test_lora_trains_the_rows_of_a_new_stop_token_and_generation_stops_on_it(run
 
 
 @pytest.mark.slow
-def test_packing_gives_the_same_validation_loss_and_bf16_nearly(run, data):
+def test_packing_gives_the_same_validation_loss_and_bf16_nearly(quick):
     padded, packed, rough = (
-        run("a", max_steps=1),
-        run("b", max_steps=1, batching="packing"),
-        run("c", max_steps=1, precision="bf16", lora_rank=2),
+        quick("a", max_steps=1),
+        quick("b", max_steps=1, batching="packing"),
+        quick("c", max_steps=1, precision="bf16", lora_rank=2),
     )
     assert packed.val_loss_before == pytest.approx(padded.val_loss_before, rel=1e-5)
     assert padded.val_loss_before != rough.val_loss_before == pytest.approx(padded.val_loss_before, rel=0.01)
