@@ -1,17 +1,22 @@
+import functools
 import gc
 import itertools
 import math
 import os
+import pickle
 import shutil
 import sys
 import tempfile
 import uuid
+from pathlib import Path
 
 import hypothesis
 import pytest
 
+from sft_core.pipeline import setup
+from sft_core.stages.encode.tokens.pretrained import Pretrained
 from tests import servers
-from tests.support import ROOT, Built, tiny_model, tokenizer_path, write_jsonl
+from tests.support import BYTES, ROOT, TOKENIZERS, Built, tiny_model, tokenizer_path, write_jsonl
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(hypothesis.HealthCheck)
@@ -48,17 +53,71 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.nodeid.split("::")[0].split("/")[1] not in slow)
 
 
+def pytest_collection_finish():
+    """Training and evaluation call `gc.collect`, which then need not scan all that the tests have imported."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_folders(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
     os.environ["SFT_CACHE_DIR"] = str(tmp_path_factory.mktemp("blocks"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _load_each_real_tokenizer_once():
+    """Loading one takes seconds, and would be most of the time of a small build. Each caller gets its own copy."""
+    load = Pretrained.tokenizer
+    pickled = functools.cache(lambda model: pickle.dumps(load(model)))
+
+    def copy_or_load(model):
+        return pickle.loads(pickled(model)) if Path(model.name).parent == TOKENIZERS else load(model)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pretrained, "tokenizer", copy_or_load)
+        patch.setattr("sft_core.stages.encode.tokenizer._KEPT", 16)  # A build needs one engine, and the tests many.
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_no_worker_just_for_a_known_tokenizer():
+    """It would import transformers, which this process has. Commands in processes of their own still start one."""
+    cached = setup.cached
+
+    def here_if_known(request, in_a_worker):
+        is_known = Path(request.model.name) == BYTES or Path(request.model.name).parent == TOKENIZERS
+        return cached(request, functools.partial(setup.resolve, request) if is_known else in_a_worker)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(setup, "cached", here_if_known)
+        yield
+
+
+_pictures = {}
+
+
+@pytest.fixture(autouse=True)
+def _one_picture_for_each_kind_of_curve(monkeypatch):
+    """Drawing takes a third of a tiny run. Curves are of a kind if they have no, one or more points, finite or not."""
+    if not (module := sys.modules.get("sft_core.train.metrics")):
+        return
+    draw = module._draw
+
+    def draw_once(metrics):
+        curves = [[line[name] for line in metrics if name in line] for name in ("loss", "val_loss")]
+        kind = tuple((min(len(curve), 2), all(v is not None and math.isfinite(v) for v in curve)) for curve in curves)
+        if kind not in _pictures:
+            _pictures[kind] = draw(metrics)
+        return _pictures[kind]
+
+    monkeypatch.setattr(module, "_draw", draw_once)
+
+
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     """Build in this process, from records or sources. By default there is no validation and no fatal reject."""
     from sft_core import Recipe
-    from sft_core.pipeline import prepare, setup
+    from sft_core.pipeline import prepare
     from sft_core.pipeline.stage_list import STAGES
 
     resolved, resolve, numbers = {}, setup.resolve, itertools.count()

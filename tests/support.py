@@ -28,6 +28,7 @@ SHARED = ROOT.parent / "shared"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES = ROOT / "tests" / "stored" / "format-1" / "model"
 """A tokenizer with one token a byte, which loads at once."""
+TOKENIZERS = ROOT / ".cache" / "published-tokenizers"
 SFT = [sys.executable, "-m", "sft_core"]
 _ON_THE_HUB = {"smol": SMOL, "gpt2": "openai-community/gpt2"}
 
@@ -44,7 +45,7 @@ def shared(name):
 @cache
 def tokenizer_path(name):
     """smol, gpt2, sentencepiece, llama3 or qwen, with its tokenizer.json as published, in a folder that runs reuse."""
-    folder = ROOT / ".cache" / "published-tokenizers" / name
+    folder = TOKENIZERS / name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.parent / f"{name}.lock"):
         if not (folder / "tokenizer.json").exists():
@@ -138,12 +139,20 @@ class Built:
         return _tokenizers[key]
 
     @property
+    def _decoder(self):
+        """Datasets that differ only in their template decode alike."""
+        (core,) = (file.sha256 for file in self.manifest.tokenizer.files if file.path.endswith("/tokenizer.json"))
+        if core not in _tokenizers:
+            _tokenizers[core] = self.tokenizer
+        return _tokenizers[core]
+
+    @property
     def texts(self):
-        return [self.tokenizer.decode(row["input_ids"]) for row in self.rows]
+        return [self._decoder.decode(row["input_ids"]) for row in self.rows]
 
     @property
     def trained(self):
-        return [trained_texts(row, self.tokenizer) for row in self.rows]
+        return [trained_texts(row, self._decoder) for row in self.rows]
 
     @property
     def losses(self):
