@@ -33,12 +33,12 @@ LIBRARIES = (
 READ_ON_IMPORT = ("HF_", "MPL", "OMP_", "PYTHON", "TORCH_LOGS", "TRANSFORMERS_", "XDG_")
 
 
-def run_in_fork(module, arguments):
+def run_in_fork(module, arguments, first_path):
     """Does what `python -m module arguments` does, and never returns."""
     with _connect() as link:
         socket.send_fds(link, [b"."], [0, 1, 2])
         server = Connection(link.detach())
-    server.send((module, arguments, os.getcwd(), dict(os.environ)))
+    server.send((module, arguments, first_path, os.getcwd(), dict(os.environ)))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: server.send(number))
     status = server.recv()
@@ -108,7 +108,7 @@ def main(path):
     link = serve(path)
     _, streams, *_ = socket.recv_fds(link, 1, 3)
     with Connection(link.detach()) as stand_in:
-        module, arguments, folder, environment = stand_in.recv()
+        module, arguments, first_path, folder, environment = stand_in.recv()
         if child := os.fork():
             supervise(child, stand_in)
     for number, stream in enumerate(streams):
@@ -125,7 +125,7 @@ def main(path):
     os.environ.update(environment)
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].seed()
-    sys.path.insert(0, folder)
+    sys.path.insert(0, first_path)
     sys.argv[1:] = arguments
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 

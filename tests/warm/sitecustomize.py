@@ -11,14 +11,14 @@ COMMANDS = ("train", "score", "eval", "suspects")
 
 
 def module_that_needs_torch():
-    """The module that this process is to run, and its arguments, if it is a rank or a command that loads a model."""
+    """For a rank, or a command that loads a model: its module, its arguments and the first folder of `sys.path`."""
     match [word for word in sys.orig_argv[1:2] if word != "-u"] + sys.orig_argv[2:]:
         case ["-m", module, *arguments] if module in RANKS:
-            return module, arguments
+            return module, arguments, os.getcwd()
         case ["-m", "sft_core", command, *arguments] if command in COMMANDS:
-            return "sft_core", [command, *arguments]
+            return "sft_core", [command, *arguments], os.getcwd()
         case [script, command, *arguments] if os.path.basename(script) == "sft" and command in COMMANDS:
-            return "sft_core", [command, *arguments]
+            return "sft_core", [command, *arguments], os.path.dirname(script)
     return None
 
 
