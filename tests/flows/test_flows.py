@@ -241,10 +241,10 @@ def assert_saved_where_it_stopped(out, said):
     assert [path.name for path in out.glob("checkpoints/step-*")] == [f"step-{int(step):08}"]
 
 
-def test_sigterm_saves_a_run_of_the_command_also_inside_a_flow(api, build, model, tmp_path):
-    url = build(chats(20), val_fraction=0.2).url
+def test_sigterm_saves_a_run_of_the_command_also_inside_a_flow(api, build, tmp_path):
+    url = build(chats(20), BYTES, template="plain", val_fraction=0.2).url
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in ENDLESS.items()]
-    command, log = [*SFT, "train", url, "--model", model, "--out", tmp_path / "out"], tmp_path / "log"
+    command, log = [*SFT, "train", url, "--model", BYTES, "--out", tmp_path / "out"], tmp_path / "log"
     with running([*command, *flags, "--eval-every=1"], log, api.env) as process:
         wait_for(lambda: "step 1:" in log.read_text() or process.poll(), "a step")
         process.send_signal(signal.SIGTERM)
@@ -282,8 +282,9 @@ def short(generated, reference, row): return -len(generated)
 
 @pytest.mark.parametrize(("way", "nproc"), [("deploy", 2), ("serve", 1)])
 def test_a_schedule_publishes_a_version_whose_event_trains_once_and_a_cancelled_run_saves(
-    api, bucket, model, tmp_path, way, nproc
+    api, bucket, tmp_path, way, nproc
 ):
+    model = str(BYTES)
     write_jsonl(tmp_path / "raw.jsonl", chats(20))
     (tmp_path / "flows").mkdir()
     (tmp_path / "flows" / "__init__.py").write_text("raise SystemExit('the wrong flows')")
@@ -426,10 +427,10 @@ def test_three_nights_promote_a_good_model_refuse_a_spoiled_one_and_outlast_a_ki
     assert [path.name for path in out.iterdir() if path.name in (good, spoiled, better)] == [better]
 
 
-def test_scoring_is_a_flow_that_can_be_deployed(api, build, model):
-    url = build(chats(5)).url
+def test_scoring_is_a_flow_that_can_be_deployed(api, build):
+    url = build(chats(5), BYTES, template="plain").url
     result = json.loads(
-        sft("score", url, "--model", model, "--top-k", 2, "--precision", "fp32", "--json", env=api.env).stdout
+        sft("score", url, "--model", BYTES, "--top-k", 2, "--precision", "fp32", "--json", env=api.env).stdout
     )
     assert (result["scored"], result["reused"], result["top_k"]) == (5, 0, 2)
     assert api.artifacts(api.runs("sft-score")[-1]).keys() == {"progress", "scoring-summary"}

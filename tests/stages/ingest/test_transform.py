@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from sft_core import SftError
-from tests.support import chats, stored_rows, tokenizer_path, write_jsonl
+from tests.support import BYTES, chats, stored_rows, tokenizer_path, write_jsonl
 
 CODE = """\
 def fix(record):
@@ -126,16 +126,16 @@ for WORD in ("one", "one", "one two"):
 
 
 @pytest.mark.slow
-def test_nothing_that_reads_a_dataset_imports_its_transform(build, folder, model):
+def test_nothing_that_reads_a_dataset_imports_its_transform(build, folder):
     (folder / "tools.py").write_text("open('imported', 'w').close()\ndef same(record): return record")
-    url = build(chats(8), transform="tools.py:same", keep=["id"], out="out").url
+    url = build(chats(8), BYTES, template="plain", transform="tools.py:same", keep=["id"], out="out").url
     (folder / "imported").unlink()
     reading = f"""
 from sft_core import open_dataset
 from sft_core.cli import app
 dataset = open_dataset({url!r})
 assert len(list(dataset.loader("train", 4))) == 2 and dataset.tokenizer()
-for words in ("inspect --report r.html", "rejects", "verify", "train --direct --out m --max-steps 1 --model {model}"):
+for words in ("inspect --report r.html", "rejects", "verify", "train --direct --out m --max-steps 1 --model {BYTES}"):
     name, *options = words.split()
     app([name, {url!r}, *options], standalone_mode=False)
 """
