@@ -15,9 +15,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from sft_core.config.option import NoOption, Option
 from sft_core.config.recipe_file import read_mapping
-from sft_core.config.settings import Settings
+from sft_core.config.settings import NoOption, Option, Settings
 from sft_core.errors import SftError
 
 Given = dict[str, Any]

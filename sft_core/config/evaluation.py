@@ -6,8 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from sft_core.config.metric_names import check_metric
-from sft_core.config.option import Option
-from sft_core.config.settings import Location, Settings
+from sft_core.config.settings import Location, Option, Settings
 from sft_core.config.training import ConfigOverrides, Precision
 
 UserMetric = Callable[[str, str, dict[str, Any]], float]

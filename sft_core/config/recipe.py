@@ -21,9 +21,8 @@ from pydantic import (
 
 from sft_core.config.fields import FIELD_OF
 from sft_core.config.functions import FunctionSetting
-from sft_core.config.option import NoOption, Option
 from sft_core.config.recipe_file import read_recipe_file
-from sft_core.config.settings import Location, Settings, expecting, path_to_text, validate
+from sft_core.config.settings import Location, NoOption, Option, Settings, expecting, path_to_text, validate
 from sft_core.config.template import Template
 from sft_core.config.training import Training
 from sft_core.data.examples import COLUMNS, Kind
@@ -390,3 +389,16 @@ def with_names(sources: list[Source]) -> list[Source]:
 def _name_from(path: str) -> str:
     steps = [step for step in path.split("/") if step.strip(".") and not re.search(r"[*?]", step)]
     return re.sub(r"(?<=.)\.[A-Za-z]+(\.(gz|zstd?))?$", "", steps[-1]) if steps else path
+
+
+def recipe_schema() -> dict[str, Any]:
+    """The JSON Schema of a recipe file. It allows the short forms that the models expand before they validate."""
+    schema = Recipe.model_json_schema()
+    definitions = schema["$defs"]
+    definitions["Source"] = {"anyOf": [{"type": "string", "description": "A path."}, definitions["Source"]]}
+    for name in ("lora_targets", "report_to"):
+        listed = definitions["Training"]["properties"][name]
+        definitions["Training"]["properties"][name] = {"anyOf": [{"type": "string"}, listed]}
+    for part in (schema, definitions["Training"]):  # Options on the command line may give these.
+        del part["required"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from sft_core.config.option import Option
-from sft_core.config.settings import Location, Settings
+from sft_core.config.settings import Location, Option, Settings
 from sft_core.config.training import ConfigOverrides, Precision, Sharding
 
 

@@ -1,8 +1,9 @@
-"""What all settings share: strict validation, and one readable message when it fails."""
+"""What all settings share: strict validation, one readable message when it fails, and how a field becomes an option."""
 
 import difflib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -19,6 +20,27 @@ from pydantic import (
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from sft_core.errors import SftError
+
+
+@dataclass(frozen=True)
+class Option:
+    """What a field's type and docstring do not say about its option on the command line.
+
+    It goes in the field's `Annotated`. A field without one has an option too, in the first group.
+    """
+
+    group: str | None = None
+    """The heading that `--help` lists it under."""
+    metavar: str | None = None
+    """What `--help` calls its value. Default: from the type."""
+    pair_flag: str | None = None
+    """The flag that gives one entry of a mapping as NAME=VALUE. Default: the mapping is written in JSON or YAML."""
+    if_repeated: str | None = None
+    """The remedy, where a second value is a mistake. Default: the last one holds."""
+
+
+class NoOption:
+    """Goes in the `Annotated` of a field that only a recipe sets."""
 
 
 class Settings(BaseModel):

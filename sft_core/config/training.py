@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
 
 from sft_core.config.metric_names import MetricName
-from sft_core.config.option import Option
-from sft_core.config.settings import Location, Settings, expecting
+from sft_core.config.settings import Location, Option, Settings, expecting
 
 Batching = Literal["padding", "bucketing", "packing", "grouped"]
 Precision = Literal["auto", "bf16", "fp32"]

@@ -4,7 +4,6 @@ Templates differ in their markers, which are learnt, and write the arguments in 
 call, or as a tag for each.
 """
 
-import ast
 import difflib
 import json
 import re
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from sft_core.data.literals import read_literal
 from sft_core.data.records import Message
 from sft_core.errors import RecordError
 from sft_core.stages.encode.templates.written_tools import from_olmo
@@ -176,12 +176,8 @@ def _typed(text: str) -> Any:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
-            return text
-        try:
-            value = json.loads(json.dumps(ast.literal_eval(text)))
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return text
+        may_be_python = text in ("True", "False", "None") or text.startswith(("[", "{"))
+        value = read_literal(text, text) if may_be_python else text
     return text if isinstance(value, str) else value
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from sft_core.data.examples import Examples
 from sft_core.data.images import StoredImage, stored_images
+from sft_core.data.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,9 @@ class Question:
 def questions_of(example: Examples, row: dict[str, Any]) -> Iterator[Question]:
     """From one example. Plain text has at most its first token untrained, and so no prompt."""
     ids = example["input_ids"].tolist()
-    edges = np.flatnonzero(np.diff(example.is_target, prepend=False, append=False))
-    for start, end in edges.reshape(-1, 2).tolist():
-        if start > 1:
-            yield Question(ids[:start], ids[start:end], row, images_before(example, start))
+    turns = Turns.of(example)
+    for _, start, length in np.column_stack(turns)[turns.has_prompt].tolist():
+        yield Question(ids[:start], ids[start : start + length], row, images_before(example, start))
 
 
 def images_before(example: Examples, end: int) -> tuple[StoredImage, ...]:

@@ -14,7 +14,7 @@ from sft_core.data.hashing import key_of, permutation
 from sft_core.data.rows import Int32
 from sft_core.errors import SftError
 from sft_core.loader.batches import Items
-from sft_core.scoring.turns import without_prompts
+from sft_core.scoring.empty_prompt import without_prompts
 from sft_core.train.distributed import Ranks
 from sft_core.train.frozen import fingerprint_of
 from sft_core.train.job import plan_job

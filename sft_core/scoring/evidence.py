@@ -18,7 +18,8 @@ import numpy as np
 from sft_core.data.examples import Examples
 from sft_core.data.model_rows import sum_by_row
 from sft_core.data.rows import Float32, Int32, Int64, gather, offsets_of
-from sft_core.scoring.turns import Turns, without_prompts
+from sft_core.data.turns import Turns
+from sft_core.scoring.empty_prompt import without_prompts
 from sft_core.store.scores import Top
 from sft_core.train.scorer import Scorer
 

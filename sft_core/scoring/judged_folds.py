@@ -21,9 +21,9 @@ from sft_core.data.rows import Float32, Int32
 from sft_core.data.schema import examples_of
 from sft_core.loader.cache import default_folder, using_folder
 from sft_core.scoring.adapters import Adapters, Weights
+from sft_core.scoring.empty_prompt import empty_prompt
 from sft_core.scoring.evidence import Suspicion, weigh
 from sft_core.scoring.folds import Folds, fold_of
-from sft_core.scoring.turns import empty_prompt
 from sft_core.store.sealed import seal_bytes, unseal_bytes
 from sft_core.store.storage import Store
 from sft_core.train.scorer import chunks

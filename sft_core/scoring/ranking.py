@@ -15,15 +15,16 @@ from sft_core.config.scoring import SuspectSearch
 from sft_core.data.results import Suspect
 from sft_core.data.schema import examples_of
 from sft_core.data.secrets import masked
+from sft_core.data.turns import Turns
 from sft_core.errors import SftError
 from sft_core.evaluation.answers import Answer
 from sft_core.evaluation.local_model import LocalModel
 from sft_core.evaluation.questions import Question, images_before
 from sft_core.scoring.adapters import Adapters
+from sft_core.scoring.empty_prompt import OPENING, empty_prompt
 from sft_core.scoring.evidence import Suspicion
 from sft_core.scoring.folds import FoldedBlock, Folds
 from sft_core.scoring.judged_folds import JudgedFold, judge_folds
-from sft_core.scoring.turns import OPENING, Turns, empty_prompt
 from sft_core.scoring.word_model import Opinion, WordModel
 from sft_core.store.identities import PlacedRow, hash_ids, identities_of
 from sft_core.store.manifest import Manifest

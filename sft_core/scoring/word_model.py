@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from sft_core.data.rows import offsets_of
 from sft_core.data.schema import examples_of
+from sft_core.data.turns import Turns
+from sft_core.scoring.empty_prompt import OPENING
 from sft_core.scoring.folds import fold_of
-from sft_core.scoring.turns import OPENING, Turns
 
 _FOLDS, _FEWEST_ROWS, _MOST_LABELS = 5, 5, 200
 """An answer is a label if it is short, and so many rows have it."""

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from sft_core import progress
@@ -22,15 +21,16 @@ from sft_core.data.examples import Per, Ragged
 from sft_core.data.hashing import KEY_PATTERN, checksum
 from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.data.schema import from_arrow, to_arrow
-from sft_core.errors import DamagedError, SftError, TransientError, check_format, first_line
+from sft_core.errors import DamagedError, SftError, TransientError
 from sft_core.store import remote
 from sft_core.store.manifest import Block
 from sft_core.store.row_hashes import Hashes
 from sft_core.store.storage import Store
+from sft_core.store.tables import parse_table, serialize_table
 
 FOLDER = "scores"
 _NAME = re.compile(rf"{FOLDER}/({KEY_PATTERN})/([0-9a-f]{{16}})-top(\d+)-([0-9a-f]{{16}})\.parquet")
-_FORMAT_KEY, _FORMAT = b"sft_core.format", 1
+_FORMAT = 1
 _REMEDY = "Run this again, and their rows are scored anew."
 _LOWEST = float(np.finfo(np.float16).min)
 
@@ -69,19 +69,11 @@ def log_probs_of(table: pa.Table) -> NDArray[np.float64]:
 
 
 def serialize(table: pa.Table) -> bytes:
-    file, table = pa.BufferOutputStream(), table.replace_schema_metadata({_FORMAT_KEY: str(_FORMAT)})
-    pq.write_table(table, file, compression="zstd", use_dictionary=False, write_page_checksum=True)
-    return bytes(file.getvalue().to_pybytes())
+    return serialize_table(table, _FORMAT)
 
 
 def parse(file: object, url: str, remedy: str, columns: list[str] | None = None) -> pa.Table:
-    """`file` is a local path, or is open."""
-    try:
-        table = pq.ParquetFile(file, page_checksum_verification=True).read(columns, use_threads=False)
-        check_format(int((table.schema.metadata or {})[_FORMAT_KEY]), _FORMAT, url)
-        return table.replace_schema_metadata(None)
-    except (OSError, ValueError, KeyError) as error:
-        raise DamagedError(f"The scores in {url} are damaged: {first_line(error)}. {remedy}") from None
+    return parse_table(file, url, _FORMAT, remedy, columns)
 
 
 class ScoreFile(NamedTuple):
@@ -112,7 +104,8 @@ class ScoreFile(NamedTuple):
         data = self.store.read_if_present(self.name) or b""
         if checksum(data) != self.checksum:
             raise DamagedError(f"The scores in {self.url} are missing or damaged. {_REMEDY}")
-        table = parse(pa.BufferReader(data), self.url, _REMEDY, None if top_k else ["hash", "tokens", "loss"])
+        columns = None if top_k else ["hash", "tokens", "loss"]
+        table = parse(pa.BufferReader(data), self.url, _REMEDY, columns)
         if top_k in (0, self.top_k):
             return table
         hashes, tokens, losses = (table[name].to_numpy() for name in ("hash", "tokens", "loss"))
@@ -121,7 +114,8 @@ class ScoreFile(NamedTuple):
     def hashes(self) -> Hashes:
         """This fetches no other column. A damaged file has none."""
         try:
-            return np.asarray(parse(remote.RangeFile(self.url, self.size), self.url, _REMEDY, ["hash"])["hash"])
+            file = remote.RangeFile(self.url, self.size)
+            return np.asarray(parse(file, self.url, _REMEDY, ["hash"])["hash"])
         except DamagedError:
             return np.zeros(0, np.uint64)
 

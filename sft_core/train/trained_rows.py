@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 import orjson
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from sft_core.errors import DamagedError, SftError, check_format, first_line
+from sft_core.errors import SftError
 from sft_core.store.manifest import Manifest, read_manifest
 from sft_core.store.row_hashes import NONE, Hashes, hash_groups, read_hashes
 from sft_core.store.shards import read_column
 from sft_core.store.storage import Store
+from sft_core.store.tables import parse_table, serialize_table
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.record import RECORD, TRAINED_ROWS
 
-_FORMAT_KEY, _FORMAT = b"sft_core.format", 1
+_FORMAT = 1
 Warn = Callable[[str], None]
 
 
@@ -30,9 +30,7 @@ def write_trained_rows(out: Store, dataset: Store, manifest: Manifest, base: Pre
     if present := out.read_if_present(TRAINED_ROWS):
         _parse(present, out.url(TRAINED_ROWS), "Use a new --out, or move that away.")
     hashes = np.union1d(_of_version(dataset, manifest), read_trained_rows(base, dataset, warn))
-    table, file = pa.table({"hash": hashes}, metadata={_FORMAT_KEY: str(_FORMAT)}), pa.BufferOutputStream()
-    pq.write_table(table, file, use_dictionary=False, write_page_checksum=True)
-    out.write(TRAINED_ROWS, file.getvalue().to_pybytes())
+    out.write(TRAINED_ROWS, serialize_table(pa.table({"hash": hashes}), _FORMAT))
 
 
 def read_trained_rows(model: PretrainedModel, dataset: Store, warn: Warn) -> Hashes:
@@ -71,9 +69,5 @@ def _of_version(dataset: Store, manifest: Manifest) -> Hashes:
 
 
 def _parse(data: bytes, url: str, remedy: str) -> Hashes:
-    try:
-        table = pq.read_table(pa.BufferReader(data), page_checksum_verification=True)
-        check_format(int((table.schema.metadata or {})[_FORMAT_KEY]), _FORMAT, url)
-        return np.asarray(table["hash"], np.uint64)
-    except (OSError, ValueError, KeyError) as error:
-        raise DamagedError(f"{url} is not as training wrote it: {first_line(error)}. {remedy}") from None
+    table = parse_table(pa.BufferReader(data), url, _FORMAT, remedy, ["hash"])
+    return np.asarray(table["hash"], np.uint64)

@@ -14,7 +14,7 @@ from sft_core import Recipe, Training
 from sft_core.cli import app
 from sft_core.cli.command import Command
 from sft_core.cli.settings import takes_settings
-from sft_core.config.option import Option
+from sft_core.config.settings import Option
 from tests.support import sft
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from sft_core import SftError, find_suspects, open_dataset, train_model
 from sft_core.data.examples import Examples
+from sft_core.data.turns import Turns
 from sft_core.scoring.adapters import Adapters
-from sft_core.scoring.turns import Turns, empty_prompt, without_prompts
+from sft_core.scoring.empty_prompt import empty_prompt, without_prompts
 from sft_core.scoring.word_model import WordModel
 from tests.support import BYTES, chat, chats, sft
 from tests.train.families import save_family

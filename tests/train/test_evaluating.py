@@ -120,7 +120,7 @@ def test_a_damaged_list_of_trained_rows_stops_and_a_users_file_of_that_name_is_k
     data = bytearray(path.read_bytes())
     data[200] ^= 1
     path.write_bytes(data)
-    with pytest.raises(SftError, match="not as training wrote it"):
+    with pytest.raises(SftError, match=r"trained_rows\.parquet is damaged"):
         evaluate(benchmark.url, path.parent)
     (tmp_path / "out").mkdir()
     shutil.copy(next(Path(benchmark.url).glob("shards/*")), tmp_path / "out" / path.name)

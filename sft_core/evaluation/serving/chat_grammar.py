@@ -8,7 +8,6 @@ the template writes between one kind of slot and the next:
 A prompt is read by following those separators. It may have several readings, and the caller renders each to test it.
 """
 
-import ast
 import heapq
 import json
 import re
@@ -18,6 +17,7 @@ from dataclasses import replace
 from itertools import count, groupby, product
 from typing import Any, NamedTuple
 
+from sft_core.data.literals import read_literal
 from sft_core.data.records import Tools
 from sft_core.stages.encode.templates.forms import EscapedMessage
 from sft_core.stages.encode.templates.probe import tool
@@ -213,14 +213,7 @@ _NO_VALUE = object()
 
 
 def _value_of(text: str) -> Any:
-    """From JSON, or as Python prints it."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        try:
-            return json.loads(json.dumps(ast.literal_eval(text)))
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return _NO_VALUE
+    return read_literal(text, _NO_VALUE)
 
 
 def _object_at(text: str, position: int) -> tuple[dict[str, Any], int]:

@@ -10,6 +10,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from sft_core.data.literals import read_literal
 from sft_core.data.records import Message, Tools
 from sft_core.errors import RecordError
 from sft_core.stages.encode.templates.checks import has_all_words
@@ -90,13 +91,7 @@ def _blocks(tag: str, text: str) -> list[str]:
 def _literal(text: str) -> Any:
     """JSON, or the repr of it. Some files have a backslash and an n where a line should break."""
     text = _SPACE_REVERSED.sub("", _SPACE.sub("", text, 1)[::-1], 1)[::-1]
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        try:
-            return json.loads(json.dumps(ast.literal_eval(text)))
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return None
+    return read_literal(text)
 
 
 def _is_call(call: Any) -> bool:
