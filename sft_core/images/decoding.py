@@ -43,12 +43,15 @@ def check(data: bytes) -> Size:
             size = size if is_reduced else Size(*image.size)
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in _SWAPS_SIDES
             ImageOps.exif_transpose(image, in_place=True)
+            is_deep = image.mode.startswith(("I", "F"))
     except Image.DecompressionBombError:
         raise BadImageError(f"has over {MOST_PIXELS:,} pixels", "Scale it down.") from None
     except UnidentifiedImageError:
         raise BadImageError(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise a dozen kinds.
         raise BadImageError(f"is cut short or damaged ({first_line(error)})") from None
+    if is_deep:  # Processors convert these by clipping at 255, which leaves a white picture.
+        raise BadImageError("has over 8 bits of grey a pixel, which the model would not see", "Save it with 8 bits.")
     return Size(size.height, size.width) if is_turned else size
 
 

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import unicodedata
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class ImageFolders:
             raise BadImageError("is a URL, and none is ever fetched", "Download it, and give its path.")
         if "\0" in path:
             raise BadImageError("is no path")
-        tried = [(_resolved(start, path), root) for start, root in self.starts]
+        tried = [(_resolved(start, spelled), root) for spelled in _spellings(path) for start, root in self.starts]
         outside = [(url, root) for url, root in tried if not f"{url}/".startswith(f"{root.rstrip('/')}/")]
         for url, root in tried:
             if (url, root) not in outside and (found := self._file_at(url)):
@@ -89,6 +90,12 @@ class ImageFolders:
         except (SftError, OSError) as error:
             raise BadImageError(f"cannot be read ({error})") from None
         return FoundImage(url, entry["size"], remote.stamp(entry)) if entry["type"] == "file" else None
+
+
+def _spellings(path: str) -> list[str]:
+    """As it is written first. Windows has backslashes, a table's cell may be padded, and macOS splits accents off."""
+    plain = path.strip().replace("\\", "/")
+    return list(dict.fromkeys([path, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]))
 
 
 def _resolved(start: str, path: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sft_core.data.results import Comparison, Evaluation, Generation, Scores
 from sft_core.report.html import claim_page, render_page, write_page
 from sft_core.report.scores import RANGES, figure
-from sft_core.report.spans import printable
+from sft_core.report.spans import count_image_slots, printable
 
 _KIND = "Evaluation"
 _ANSWERS = 10
@@ -105,7 +105,7 @@ def _observed_ranges(models: list[Evaluation]) -> Iterator[tuple[str, _Range]]:
 
 def _prompt_end(prompt: str) -> str:
     """Secrets are masked before a text is cut, since a part of one is not recognized."""
-    text = printable(prompt)
+    text = printable(count_image_slots(prompt))
     left_out = len(text) - _PROMPT_CHARACTERS
     return f"[{left_out:,} characters not shown]\n{text[left_out:]}" if left_out > 0 else text
 

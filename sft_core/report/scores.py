@@ -8,6 +8,7 @@ from rich.table import Table
 
 from sft_core.config.metric_names import BUILT_IN
 from sft_core.data.results import Comparison, Evaluation, Scores
+from sft_core.report.spans import count_image_slots
 from sft_core.report.terminal import plain, say
 
 RANGES = {name: (0.0, 100.0 if name == "chrf" else 1.0) for name in BUILT_IN if name not in ("loss", "margin")}
@@ -31,7 +32,7 @@ def _show_examples(console: Console, evaluation: Evaluation) -> None:
     for source, generations in groupby(evaluation.generations, key=lambda generation: generation.source):
         for each in islice(generations, _EXAMPLES):
             say(console, f"{source} · {each.origin}", "── ", "bold")
-            say(console, each.prompt[-_EXCERPT:], "prompt ends: ", "dim")
+            say(console, count_image_slots(each.prompt)[-_EXCERPT:], "prompt ends: ", "dim")
             say(console, each.reference[:_EXCERPT], "reference:   ", "green")
             say(console, each.generated[:_EXCERPT] + ("" if each.stopped else " (cut off)"), "generated:   ", "cyan")
             console.print()

@@ -15,6 +15,7 @@ from sft_core.report.sides import Side
 
 _ODD_SPACES = re.compile(r"^ +| +$| {2,}", re.MULTILINE)
 _LONG_RUN = 4
+_RUN_OF_TAGS = re.compile(rf"(<[^<>\s]{{1,40}}>)\1{{{_LONG_RUN - 1},}}")
 
 
 class StyledText(NamedTuple):
@@ -44,6 +45,11 @@ def _counted(tokens: list[str]) -> Iterator[str]:
     for token, run in groupby(tokens):
         count = len(list(run))
         yield from [f"{token}×{count:,}"] if count >= _LONG_RUN else [token] * count
+
+
+def count_image_slots(prompt: str) -> str:
+    """The same for a prompt that is already text, so that its question is not crowded out."""
+    return _RUN_OF_TAGS.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1]):,}", prompt)
 
 
 class Viewer:

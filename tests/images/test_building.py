@@ -246,8 +246,30 @@ def test_paths_start_at_the_files_folder_and_then_the_working_directory(build, s
     assert bytes_of(built, built.rows[0]) == PICTURES[2:]
 
 
-@given(st.lists(st.sampled_from(["..", ".", "", "root", "rooted", "inner", "up", "a.png", "~"]), max_size=6))
-def test_whatever_is_found_lies_in_the_root(tmp_path_factory, steps):
+def test_paths_as_other_systems_spell_them_are_found_and_an_empty_cell_is_no_image(build, sees, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "caf\u00e9.png").write_bytes(PICTURES[0])
+    paths = ["in/caf\u00e9.png", "in\\caf\u00e9.png", " in/caf\u00e9.png ", "in/cafe\u0301.png", ""]
+    records = [{"image": path, "question": f"What is {n}?", "answer": "A cup."} for n, path in enumerate(paths)]
+    built = build(sources=[write_jsonl(tmp_path / "chat.jsonl", records)], tokenizer=sees())
+    assert [bytes_of(built, row) for row in built.rows] == [*[PICTURES[:1]] * 4, []]
+    assert not built.manifest.sources["chat"].unused_fields
+
+
+def test_a_scan_that_processors_would_clip_to_white_is_rejected(build, sees, tmp_path):
+    source, scan = folder_of(tmp_path, 1), Image.new("I;16", (64, 64), 9000)
+    scan.save(source.parent / "scan.png")
+    assert scan.convert("RGB").getpixel((0, 0)) == (255, 255, 255)
+    built = build(sources=[write_jsonl(source, [asking("0.png"), asking("scan.png")])], tokenizer=sees())
+    assert built.losses == [(2, "invalid_image")]
+    assert "Save it with 8 bits" in built.rejects[0]["detail"]
+
+
+@given(
+    st.lists(st.sampled_from(["..", ".", "", "root", "rooted", "inner", "up", "a.png", "~"]), max_size=6),
+    st.sampled_from("/\\"),
+)
+def test_whatever_is_found_lies_in_the_root(tmp_path_factory, steps, separator):
     base = tmp_path_factory.getbasetemp() / "paths"
     if not base.exists():
         for folder in (base, base / "root", base / "rooted", base / "root" / "inner"):
@@ -255,7 +277,7 @@ def test_whatever_is_found_lies_in_the_root(tmp_path_factory, steps):
             (folder / "a.png").touch()
         (base / "root" / "up").symlink_to(base)
     folders = ImageRoot(folder=str(base / "root")).for_file(f"{base}/root/inner/chat.jsonl", remote.OWN)
-    found = folders.find("/".join(steps))
+    found = folders.find(separator.join(steps))
     assert not isinstance(found, FoundImage) or Path(found.url).resolve().is_relative_to(base / "root")
 
 

@@ -14,6 +14,7 @@ from sft_core import Collator, SftError, open_dataset
 from sft_core.images import decoding
 from sft_core.images.decoding import Size
 from sft_core.images.reader import ImageReader
+from sft_core.report.spans import count_image_slots
 from sft_core.store.manifest import read_manifest
 from sft_core.store.storage import Store
 from tests.images.vision import FAMILIES, SMOLVLM, Oracle, data_url, picture, record, typed, upright
@@ -185,3 +186,7 @@ def test_workers_give_the_same_pixels_and_a_collator_asks_for_the_loader(mixed):
         torch.testing.assert_close(own, from_worker)
     with pytest.raises(SftError, match=r"Dataset.loader"):
         Collator(0)(built.rows[:2])
+
+
+def test_a_shown_prompt_counts_the_slots_of_an_image():
+    assert count_image_slots(f"<s><s>{'<|image_pad|>' * 1200}What is it?") == "<s><s><|image_pad|>×1,200What is it?"

@@ -129,7 +129,9 @@ class Mapper:
         keys = named or media.image_keys([key for key in held if not media.is_video_or_sound(key, value)])
         if refusal and (given := [key for key in keys if value[key] and key not in match.prompt_keys.values()]):
             raise ShapeError("unsupported_content", f'"{given[0]}" names an image. {refusal}')
-        return () if refusal else keys
+        if refusal:
+            return ()
+        return keys or [key for key in match.media if plain_name(key) in ALIASES["images"] and not value[key]]
 
     def _place_images(self, records: list[Record], fields: Fields, keys: Sequence[str]) -> None:
         given = media.references_in(fields.whole[key] for key in keys)
