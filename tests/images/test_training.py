@@ -97,10 +97,12 @@ def test_two_ranks_of_which_one_has_an_image_agree_with_one_rank(build, sees, tm
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_exactly(mixed, sees, tmp_path):
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3"])
+def test_a_killed_run_resumes_exactly(mixed, sees, tmp_path, name):
     values = {"max_steps": 30, "batch_size": 4, "learning_rate": 0.001, "lora_rank": 2, "checkpoint_every": 3}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
-    url, model, log = mixed("qwen3_vl").url, sees("qwen3_vl"), tmp_path / "log"
+    values |= {"eval_every": 7}
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in values.items()]
+    url, model, log = mixed(name).url, sees(name), tmp_path / "log"
     command = ["train", url, "--model", model, "--out", tmp_path / "broken", *flags, "--loader-workers=1", "--direct"]
     with running([*SFT, *command, "--json"], log) as process:
         wait_for(lambda: "step 7:" in log.read_text() or process.poll(), "seven steps", pause=0.01)
