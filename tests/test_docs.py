@@ -24,14 +24,13 @@ BLOCK = re.compile(r"^```(bash|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTAL
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.stem
 )
-def test_the_examples_run(page, tmp_path, monkeypatch, build, bucket, model):
+def test_the_examples_run(page, tmp_path, monkeypatch, bucket, model):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for recipe in tmp_path.glob("examples/*.yaml"):
         recipe.write_text(recipe.read_text("utf-8").replace(SMOL, model), "utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
     monkeypatch.setattr(builtin, "_templates", dict(builtin._templates))
-    build(sources=["examples/chat.jsonl"], out="data", val_fraction=0.2)
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         # For speed: a tiny model with the same tokenizer, and no temporary Prefect server.
         code = re.sub(

@@ -77,7 +77,7 @@ def rejects(
     reason: Annotated[str | None, Option(help="Only this one, such as duplicate.")] = None,
     source: Annotated[str | None, Option(help="Only this one, by its name.")] = None,
 ) -> None:
-    """Print every loss, as JSON Lines."""
+    """Print each rejected record with its reason, as JSON Lines."""
     store = Store(url)
     for line in _ledger(store, version, unpublished).lines(store, source):
         if reason is None or orjson.loads(line)["reason"] == reason:

@@ -29,7 +29,7 @@ def train(url: str, version: str | None, settings: Training) -> TrainResult:
     check_installed()
     if needs_torchrun(settings):
         return TrainResult(**under_torchrun(__name__, url, version, settings))
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Passes of varying size would otherwise fragment a GPU's memory.
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Microbatches of varying size fragment a GPU's memory.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     import transformers
 

@@ -1,4 +1,4 @@
-"""How much memory a run takes, and so how large its passes are and how much it recomputes.
+"""How much memory a run takes, and so how large its microbatches are and how much it recomputes.
 
 The plan starts from an estimate. Where a pass still does not fit, `smaller` gives the next plan to try.
 """
@@ -69,7 +69,7 @@ class MemoryModel:
     """The same for a pass that is one tree."""
 
     def plan(self, budget: float) -> MemoryPlan:
-        """Recompute as little as lets a pass keep the device busy. Then make the passes as large as fits."""
+        """Recompute as little as lets a microbatch keep the device busy. Then make it as large as fits."""
         asked = self.settings.microbatch_tokens
         recompute = self.paths.can_recompute and self.settings.gradient_checkpointing
         enough = min(_ENOUGH_TOKENS[self.device.type], self.step_tokens) if asked == "auto" else asked

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from sft_core import Recipe, SftError
 from sft_core.errors import RecordError
 from sft_core.pipeline.chunks import write_chunks
+from sft_core.stages.parallel import paths
 from sft_core.stages.parallel.documents import align
 from sft_core.stages.parallel.learning import learn, numbered
 from sft_core.stages.parallel.paths import is_kept
-from sft_core.stages.parallel.realign import paths, sample_of
+from sft_core.stages.parallel.realign import sample_of
 from tests.stages.damage import damaged, real_documents, shifted, strict_f1, unrelated
 from tests.support import read_jsonl, sft, shared, tokenizer_path, write_jsonl
 

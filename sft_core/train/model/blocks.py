@@ -42,7 +42,7 @@ def recurrent_mixers(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph for passes of any size, so that the one that was probed is the one that trains."""
+    """One graph for microbatches of any size, so that the one that was probed is the one that trains."""
     compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
     def call(*arguments: Any, **named: Any) -> Any:

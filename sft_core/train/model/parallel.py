@@ -22,7 +22,7 @@ def wrap_ddp(module: LossModule) -> DistributedDataParallel:
     """After one pass, each gradient is a view of the buffer that DDP sends. Zeroed in place, it is held only once."""
     # An expert that is given no token may have no gradient.
     wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, find_unused_parameters=True)
-    wrapped.broadcast_buffers = wrapped.forward_sync_buffers = False  # Ranks take unequal numbers of passes.
+    wrapped.broadcast_buffers = wrapped.forward_sync_buffers = False  # Ranks take unequal numbers of microbatches.
     with module.quick_products():
         wrapped(idle_batch(module.layout(), module.device), SFT).total.backward()
     wrapped.zero_grad(set_to_none=False)
