@@ -91,9 +91,9 @@ class PackedBatch:
     shared: Int64
     """[rows]: how many of the first tokens of each are another's."""
     images: ImageValues
-    """Those whose tokens the pass computes, in the order of those."""
+    """Those whose tokens the microbatch computes, in the order of those."""
     decoded: Decoded
-    """Their pixels, as far as they were made ahead. They stay on the host until the pass."""
+    """Their pixels, as far as they were made ahead. They stay on the host until the microbatch."""
 
     def to(self, device: torch.device) -> "PackedBatch":
         """Queue a copy to the device, and return at once."""
@@ -205,7 +205,7 @@ def made_up(lengths: list[int], vocab_size: int) -> Items:
 
 
 def idle_batch(layout: BatchLayout, device: torch.device) -> PackedBatch:
-    """A pass that weighs nothing, for a rank that has no rows while the others need it to take part."""
+    """A microbatch that weighs nothing, for a rank that has no rows while the others need it to take part."""
     batch = lay_out(made_up([3], 0).examples, layout)
     return dataclasses.replace(batch, weights=torch.zeros_like(batch.weights), example_count=0).to(device)
 

@@ -1,6 +1,6 @@
 """How much memory a run takes, and so how large its microbatches are and how much it recomputes.
 
-The plan starts from an estimate. Where a pass still does not fit, `smaller` gives the next plan to try.
+The plan starts from an estimate. Where a microbatch still does not fit, `smaller` gives the next plan to try.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ T = TypeVar("T")
 _USABLE = 0.92
 """The rest is for the allocator's gaps, and for what the estimate misses."""
 _ENOUGH_TOKENS = {"cpu": CPU_TOKENS, "cuda": 2048}
-"""A smaller pass leaves the device idle, which costs more than recomputing does."""
+"""A smaller microbatch leaves the device idle, which costs more than recomputing does."""
 _CUDA_BYTES = 10**9
 """The context, and the workspaces of cuBLAS and NCCL."""
 _PYTHON_BYTES = 10**9
@@ -39,11 +39,11 @@ class MemoryPlan:
     microbatch_tokens: int
     recomputed_blocks: int = 0
     reduce_once: bool = False
-    """FSDP holds whole gradients until a step's last pass."""
+    """FSDP holds whole gradients until a step's last microbatch."""
     keep_gathered: bool = False
     """FSDP holds whole weights until then."""
     tree_tokens: int = 0
-    """A pass may be so large, where that lets its rows share a prefix."""
+    """A microbatch may be so large, where that lets its rows share a prefix."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ class MemoryModel:
     has_eager_attention: bool
     longest_row: int
     rows_per_example: int
-    """They are in one pass."""
+    """They are in one microbatch."""
     step_tokens: int
-    """The most that a pass could hold: this process's share of a step, or fewer if more are of no use."""
+    """The most that a microbatch could hold: this process's share of a step, or fewer if more are of no use."""
     step_tree_tokens: int = 0
-    """The same for a pass that is one tree."""
+    """The same for a microbatch that is one tree."""
 
     def plan(self, budget: float) -> MemoryPlan:
         """Recompute as little as lets a microbatch keep the device busy. Then make it as large as fits."""
@@ -96,7 +96,7 @@ class MemoryModel:
         return max(plan.microbatch_tokens, plan.tree_tokens, self.longest_row * self.rows_per_example)
 
     def smaller(self, plan: MemoryPlan, largest: PackedBatch) -> MemoryPlan | None:
-        """The plan to try after the largest pass of a step did not fit. None if nothing is left to give up."""
+        """The plan to try after the largest microbatch of a step did not fit. None if nothing is left to give up."""
         tokens = largest.input_ids.numel()
         fewer = min(tokens, max(plan.microbatch_tokens, plan.tree_tokens)) * 2 // 3
         fewer_tokens = dataclasses.replace(
@@ -117,7 +117,7 @@ class MemoryModel:
         return sum(self.parts(plan, self.largest_pass(plan)).values()) <= budget
 
     def parts(self, plan: MemoryPlan, tokens: int) -> dict[str, int]:
-        """The bytes at the peak of a pass of this many tokens."""
+        """The bytes at the peak of a microbatch of this many tokens."""
         trained = self.size.trained * self.master_dtype.itemsize // self._shards
         parts = {
             "weights": trained + self._frozen_bytes / self._shards,

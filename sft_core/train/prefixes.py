@@ -1,4 +1,4 @@
-"""Shared prefixes: the rows of a pass as a trie, in which each token that they have in common is computed once.
+"""Shared prefixes: the rows of a microbatch as a trie, in which each token that they have in common is computed once.
 
 Sorted by their tokens, rows are the trie's paths from left to right. Each has its first tokens in common with the row
 before it, and adds a branch. Laid end to end, the branches are the trie depth first:
@@ -58,7 +58,7 @@ class Trie(NamedTuple):
 
 
 def group(examples: Examples, tokens: int, tree_tokens: int) -> list[list[int]]:
-    """The examples of each pass. It has `tokens` at most, or `tree_tokens` if it is all one tree."""
+    """The examples of each microbatch. It has `tokens` at most, or `tree_tokens` if it is all one tree."""
     trie, sizes = Trie.of(examples), _sizes(examples)
     sizes_in_order = sizes[trie.order]
     savings = np.where(trie.shared >= _LEAST_PART * sizes_in_order, trie.shared * (1 - _KEYS), 0)
@@ -68,8 +68,8 @@ def group(examples: Examples, tokens: int, tree_tokens: int) -> list[list[int]]:
             size = sizes_in_order[first:last].sum() - savings[first + 1 : last].sum()
             trees.append((trie.order[first:last].tolist(), int(size)))
     trees.sort()
-    passes = pack(np.array([size for _, size in trees], np.int32), tokens)
-    return [[example for tree in together for example in trees[tree][0]] for together in passes]
+    microbatches = pack(np.array([size for _, size in trees], np.int32), tokens)
+    return [[example for tree in together for example in trees[tree][0]] for together in microbatches]
 
 
 def _tokens(rows: Examples) -> list[NDArray[np.integer]]:
@@ -92,7 +92,7 @@ def _common(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
 
 
 def _sizes(examples: Examples) -> Int64:
-    """The tokens that each example takes in a pass of its own."""
+    """The tokens that each example takes in a microbatch of its own."""
     if not examples.are_pairs:
         return examples.lengths.astype(np.int64)
     rejected = examples.rejected.with_images(examples.images_of_each())

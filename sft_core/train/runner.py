@@ -29,7 +29,7 @@ class StepBatch(NamedTuple):
 
 
 class MicrobatchRunner:
-    """Holds the plan of passes. All ranks run their batches together."""
+    """Holds the plan of microbatches. All ranks run their batches together."""
 
     def __init__(self, job: Job, model: BuiltModel) -> None:
         self._job, self._ranks, self._module, self._wrapped = job, job.ranks, model.module, model.wrapped
@@ -41,12 +41,12 @@ class MicrobatchRunner:
         return StepBatch(items, plan, [each.to(self._ranks.device) for each in microbatches(items, self.layout(plan))])
 
     def in_memory(self, batch: StepBatch, run: Callable[[list[PackedBatch]], T]) -> T:
-        """Run a batch's passes. One process that runs out of memory starts over, with smaller ones."""
+        """Run a batch's microbatches. One process that runs out of memory starts over, with smaller ones."""
         while True:
             if batch.plan != self.choices.plan:
                 batch = self.split(batch.items)
-            passes = parallel.in_step_with_others(batch.microbatches, self._module, self._ranks)
-            if (result := unless_out_of_memory(functools.partial(run, passes))) is not None:
+            taken = parallel.in_step_with_others(batch.microbatches, self._module, self._ranks)
+            if (result := unless_out_of_memory(functools.partial(run, taken))) is not None:
                 return result
             if self._ranks.count > 1:
                 raise SftError(
@@ -54,7 +54,7 @@ class MicrobatchRunner:
                     f"{batch.plan.microbatch_tokens // 2} or --gradient-checkpointing. It resumes from any checkpoint."
                 )
             parallel.abandon_pass(self._wrapped)
-            self.shrink(batch.plan, max(passes, key=lambda each: each.input_ids.numel()))
+            self.shrink(batch.plan, max(taken, key=lambda each: each.input_ids.numel()))
 
     def shrink(self, plan: MemoryPlan, largest: PackedBatch) -> None:
         smaller = self.memory.smaller(plan, largest)
@@ -62,8 +62,8 @@ class MicrobatchRunner:
             raise MemoryError
         self._follow(smaller)
         self._ranks.report(
-            message=f"A pass of {largest.input_ids.numel():,} tokens ran out of memory. Going on with at most "
-            f"{smaller.microbatch_tokens:,} tokens a pass, and {smaller.recomputed_blocks} blocks recomputed."
+            message=f"A microbatch of {largest.input_ids.numel():,} tokens ran out of memory. Going on with at most "
+            f"{smaller.microbatch_tokens:,} tokens a microbatch, and {smaller.recomputed_blocks} blocks recomputed."
         )
 
     def _follow(self, plan: MemoryPlan) -> None:
@@ -77,9 +77,9 @@ class MicrobatchRunner:
     def sums(self, batch: StepBatch, objective: Objective) -> torch.Tensor:
         """This rank's loss, without what a model adds to it, and then the tallies. No gradient is taken."""
 
-        def add_up(passes: list[PackedBatch]) -> torch.Tensor:
+        def add_up(taken: list[PackedBatch]) -> torch.Tensor:
             total = torch.zeros(1 + objective.tally_count, device=self._ranks.device)
-            for each, losses in zip(passes, without_gradients(self._module, objective, passes), strict=True):
+            for each, losses in zip(taken, without_gradients(self._module, objective, taken), strict=True):
                 if each.example_count:
                     total += torch.cat([losses.objective[None], losses.tallies])
             return total

@@ -77,9 +77,9 @@ class Scorer:
 
     def _run(self, rows: Examples, top_k: int) -> Float32:
         groups = list(split(Items(rows, [1] * len(rows)), self._layout))
-        passes = [lay_out(rows.take(group), self._layout).to(self._module.device) for group in groups]
-        passes = parallel.in_step_with_others(passes, self._module, self._ranks)
-        results = without_gradients(self._module, _Scoring(top_k), passes)
+        microbatches = [lay_out(rows.take(group), self._layout).to(self._module.device) for group in groups]
+        microbatches = parallel.in_step_with_others(microbatches, self._module, self._ranks)
+        results = without_gradients(self._module, _Scoring(top_k), microbatches)
         offsets = rows.offsets(Per.TARGET)
         targets, found = np.arange(offsets[-1]), np.zeros((offsets[-1], 2 * top_k + 2 if top_k else 1), np.float32)
         for group, losses in zip(groups, results, strict=False):

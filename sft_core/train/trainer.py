@@ -59,18 +59,18 @@ class Trainer:
         self._memory, self.choices = self.runner.memory, self.runner.choices
 
     def step(self, batch: StepBatch) -> StepFigures:
-        """One update. The loss is a mean over the global batch, however that is split among ranks and passes."""
-        ranks, passes, size = self._ranks, batch.microbatches, self._memory.size
+        """One update. The loss is a mean over the global batch, however that is split among ranks and microbatches."""
+        ranks, microbatches, size = self._ranks, batch.microbatches, self._memory.size
         count, tokens, computed, flops = ranks.sum(
             self._objective.count(batch.items.examples),
-            sum(int(each.rows.lengths.sum()) for each in passes),
-            sum(each.input_ids.numel() for each in passes),
-            sum(size.flops(each.rows.lengths, len(each.predicted), each.shared) for each in passes),
+            sum(int(each.rows.lengths.sum()) for each in microbatches),
+            sum(each.input_ids.numel() for each in microbatches),
+            sum(size.flops(each.rows.lengths, len(each.predicted), each.shared) for each in microbatches),
         )
 
         scale = ranks.count / count  # Ranks' gradients are averaged.
         objective = self._objective_over(lambda: [batch])
-        sums = self.runner.in_memory(batch, lambda passes: self.forward_backward(passes, scale, objective))
+        sums = self.runner.in_memory(batch, lambda microbatches: self.forward_backward(microbatches, scale, objective))
         for parameter in self._for_images:  # Or in a step with no image, one rank would skip what several update.
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         sums = ranks.sum_on_device(sums)
@@ -215,7 +215,7 @@ class Trainer:
     def _explain(self, step: int, items: Items, what: str) -> SftError:
         data, ranks = self._job.data, self._ranks
         origins = [origin for found in data.train.origins(*data.position(step - 1)) for origin in found]
-        # One at a time, since a NaN may spread to all rows of a pass.
+        # One at a time, since a NaN may spread to all rows of a microbatch.
         layout = self._module.layout()
         alone = [
             lay_out(items.examples.take([row]), layout, items.decoded).to(ranks.device) for row in range(len(origins))

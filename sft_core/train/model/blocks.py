@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def set_up_block(block: torch.nn.Module, compiled: bool, recomputed: bool) -> None:
-    """Replaces what an earlier call set up. A pass with no gradient, as in validation, stays the model's own."""
+    """Replaces what an earlier call set up. A microbatch with no gradient, as in validation, stays the model's own."""
     mixers = recurrent_mixers(block)
     for module in (block, *mixers):
         vars(module).pop("forward", None)
@@ -46,7 +46,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
     def call(*arguments: Any, **named: Any) -> Any:
-        # Sizes that happen to be equal in the first pass need not stay so, and a block's floats are constants.
+        # Sizes that happen to be equal in the first microbatch need not stay so, and a block's floats are constants.
         tracing = torch._dynamo.config.patch(specialize_float=True, optimize_ddp=False)
         with tracing, shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return compiled(*arguments, **named)

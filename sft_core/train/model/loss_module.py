@@ -21,7 +21,7 @@ from sft_core.train.objectives.head import ChunkedHead, Head, LogitTransform, Sh
 from sft_core.train.objectives.sft import SFT
 
 CPU_TOKENS = 512
-"""A CPU gains little from a larger pass."""
+"""A CPU gains little from a larger microbatch."""
 _GPU_TOKENS_BEHIND_A_MASK = 4096
 """Enough to keep it busy. More would only add to the attention mask, whose cost is the square."""
 _GPU_MULTIPLE = 128
@@ -99,7 +99,7 @@ class LossModule(torch.nn.Module):
     def layout(
         self, tokens: int | None = None, items: int | None = None, pad_id: int = 0, tree_tokens: int = 0
     ) -> BatchLayout:
-        """How this module takes its batches. By default a pass has as many tokens as are of use."""
+        """How this module takes its batches. By default a microbatch has as many tokens as are of use."""
         is_padded_for_speed = self.paths.varlen_attention and self.device.type != "cpu" and not self._balances_experts
         tokens = tokens or useful_tokens(self.model.config, self.paths, self.device)
         return BatchLayout(
@@ -174,12 +174,12 @@ class LossModule(torch.nn.Module):
 
 
 def useful_tokens(config: Any, paths: FastPaths, device: torch.device) -> int:
-    """The most tokens that a pass should have, whatever the memory allows."""
+    """The most tokens that a microbatch should have, whatever the memory allows."""
     has_mask = not paths.varlen_attention and "flash" not in (config.get_text_config()._attn_implementation or "")
     if paths.supports_packing and has_mask:
         tokens = CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS_BEHIND_A_MASK
         return min(tokens, positions.max_positions(config) or sys.maxsize)
-    # What a model adds to its loss is a mean over a pass, which should therefore hold all that it can.
+    # What a model adds to its loss is a mean over a microbatch, which should therefore hold all that it can.
     adds_to_loss = balances_experts(config) or not paths.use_chunked_loss
     return CPU_TOKENS if device.type == "cpu" and not adds_to_loss else sys.maxsize
 

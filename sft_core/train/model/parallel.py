@@ -19,7 +19,7 @@ from sft_core.train.objectives.sft import SFT
 
 
 def wrap_ddp(module: LossModule) -> DistributedDataParallel:
-    """After one pass, each gradient is a view of the buffer that DDP sends. Zeroed in place, it is held only once."""
+    """After one microbatch, each gradient is a view of DDP's buffer. Zeroed in place, it is held only once."""
     # An expert that is given no token may have no gradient.
     wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, find_unused_parameters=True)
     wrapped.broadcast_buffers = wrapped.forward_sync_buffers = False  # Ranks take unequal numbers of microbatches.
@@ -85,7 +85,7 @@ def is_sharded(module: object) -> bool:
 
 
 def in_step_with_others(batches: list[PackedBatch], module: LossModule, ranks: Ranks) -> list[PackedBatch]:
-    """Every rank takes a pass, and sharded ranks take equally many."""
+    """Every rank takes a microbatch, and sharded ranks take equally many."""
     count = max(ranks.max(len(batches)) if is_sharded(module) else len(batches), 1)
     return batches + [idle_batch(module.layout(), ranks.device) for _ in range(count - len(batches))]
 
@@ -116,7 +116,7 @@ def accumulating(wrapped: Any, is_last: bool, reduce_once: bool, keep_gathered: 
 
 @contextlib.contextmanager
 def in_isolation(wrapped: Any) -> Iterator[None]:
-    """Passes take the memory and the kernels that they would, but talk to no other rank. Their results mean nothing.
+    """Microbatches take their usual memory and kernels, but talk to no other rank. Their results mean nothing.
 
     So a rank may fail in one, and still meet the others afterwards.
     """
@@ -135,7 +135,7 @@ def in_isolation(wrapped: Any) -> Iterator[None]:
 
 
 def abandon_pass(wrapped: Any) -> None:
-    """Go on from a pass that may have failed halfway, with no gradient left of it."""
+    """Go on from a microbatch that may have failed halfway, with no gradient left of it."""
     if is_sharded(wrapped) and (state := wrapped._get_fsdp_state())._is_root:
         state._root_post_backward_final_callback()  # It shards all weights again, and hands over what is accumulated.
         state._state_ctx.iter_forward_root = None

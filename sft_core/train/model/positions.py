@@ -1,4 +1,4 @@
-"""How many positions a model has, and where its RoPE depends on the length of a pass."""
+"""How many positions a model has, and where its RoPE depends on the length of a microbatch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def check_positions(name: str, config: Any, longest_row: int) -> None:
 
 
 def length_class(config: Any, lengths: Int32) -> NDArray[Any]:
-    """Rows of one class get the same frequencies. LongRoPE and dynamic scaling choose them by a pass's longest row."""
+    """Rows of one class get the same frequencies. LongRoPE and dynamic scaling choose by a microbatch's longest row."""
     text, classes = config.get_text_config(), np.zeros_like(lengths)
     for rope in _ropes(text):
         if rope.get("rope_type") == "longrope":

@@ -1,7 +1,7 @@
 """The few embeddings that LoRA trains in full, applied without a copy of all the others.
 
-peft merges them into a copy of the whole matrix in every pass, waits for the device to do so, and so needs the gradient
-of every row.
+peft merges them into a copy of the whole matrix in every microbatch, waits for the device to do so, and so needs
+the gradient of every row.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """The output layer as objectives see it: the log-probabilities of a batch's targets, without its whole logits.
 
-Logits are the largest tensor of a pass, so they are made a chunk of targets at a time. The gradient of a weighted
+Logits are the largest tensor of a microbatch, so they are made a chunk of targets at a time. The gradient of a weighted
 log-probability with respect to them is `weight * (softmax - one_hot)`. Where the weights are known beforehand, each
 chunk's gradient is therefore taken at once, and its logits are neither kept nor computed twice.
 """
