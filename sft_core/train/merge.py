@@ -8,6 +8,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 
 from sft_core.errors import SftError, first_line
 from sft_core.store.storage import Store
@@ -18,6 +19,7 @@ from sft_core.train.model.export import Export
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.spec import ModelSpec
 from sft_core.train.model.stored_weights import StoredWeights
+from sft_core.train.rounding import round_for_saving
 
 _WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|lm_head)\.(base_layer\.|token_adapter\.base_layer\.)?weight$")
 
@@ -42,6 +44,7 @@ def write_adapter(name: str, adapter: Path, base: PretrainedModel, folder: Path)
             loaded = adapted.load_adapter(str(adapter), "default", torch_device="cpu")
             if unmatched := [*loaded.missing_keys, *loaded.unexpected_keys]:
                 raise ValueError(f"{len(unmatched):,} tensors do not match, such as {unmatched[0]}")
+            _merge_in_fp32(adapted)
             merged = adapted.merge_and_unload().requires_grad_(False)
     except MemoryError:
         raise
@@ -51,6 +54,18 @@ def write_adapter(name: str, adapter: Path, base: PretrainedModel, folder: Path)
             "Check base_model_name_or_path in its adapter_config.json, or name a merged model."
         ) from None
     _export(make_trainable(merged, base, ModelSpec()), base, spec, folder)
+
+
+def _merge_in_fp32(adapted: torch.nn.Module) -> None:
+    """A layer at a time. peft would round each sum to the nearest value, which loses much of a small adapter."""
+    for layer in adapted.modules():
+        if isinstance(layer, BaseTunerLayer):
+            stored = {weight: weight.dtype for weight in layer.get_base_layer().parameters()}
+            for weight in stored:
+                weight.data = weight.data.float()
+            layer.merge()
+            for weight, dtype in stored.items():
+                weight.data = round_for_saving(weight.data, dtype)
 
 
 def _rows_needed(config: Any, weights: dict[str, torch.Tensor]) -> int:

@@ -1,8 +1,7 @@
-"""AdamW and its schedule. With master weights in bf16, every update is rounded stochastically.
+"""AdamW and its schedule.
 
-bf16 has 8 bits of precision, so an update under 0.2% of its weight is lost if the sum is rounded to the nearest value.
-Stochastic rounding goes up with a probability equal to the fraction that is cut off, and so is right on average
-(arXiv 2502.20566). A weight, its gradient and its two moments then take 8 bytes, against 16 in fp32.
+With master weights in bf16, every update is rounded stochastically. A weight, its gradient and its two moments then
+take 8 bytes, against 16 in fp32.
 """
 
 import math
@@ -15,6 +14,7 @@ import xxhash
 from sft_core.config.training import Schedule
 from sft_core.errors import first_line
 from sft_core.train.distributed import Ranks, local_tensor
+from sft_core.train.rounding import round_stochastically
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _NOISE_SIZE = 2**20
@@ -131,11 +131,6 @@ def _update(*tensors: torch.Tensor) -> None:
     new_weight = weight.float().mul_(decay).sub_(change)
     for old, new, bits in zip((weight, mean, square), (new_weight, new_mean, new_square), noise, strict=True):
         old.copy_(torch.where(found_inf > 0, old, round_stochastically(new, bits)))
-
-
-def round_stochastically(values: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """fp32 to bf16, which is its upper half. `noise` is uniform in the lower half, and carries into the upper."""
-    return (values.view(torch.int32) + noise).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
 def _noise(step: int, size: int, device: torch.device) -> torch.Tensor:

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 
 from sft_core import SftError
+from sft_core.train.merge import write_adapter
 from sft_core.train.model.build import make_trainable
 from sft_core.train.model.export import Export
 from sft_core.train.model.load import PretrainedModel
@@ -62,6 +63,29 @@ def test_each_tensor_keeps_its_type(tune, base, small, usual, method):
     assert layout_of(result.out) == layout_of(base)
     assert read(result.out)["dtype"] == read(base)["dtype"]
     assert loss_of(load_as_saved(result.out, dtype="float32"), small.val) == pytest.approx(result.val_loss, rel=2e-3)
+
+
+@METHODS
+@pytest.mark.parametrize("usual", [torch.bfloat16, torch.float16])
+def test_a_change_too_small_for_the_stored_type_is_kept_on_average(tune, base, tmp_path, usual, method):
+    """The oracle is the same run from the same values, stored in fp32."""
+    rewrite(base, lambda all: {name: tensor.to(usual).float() for name, tensor in all.items()})
+    settings = method | {"model": base, "learning_rate": torch.finfo(usual).eps / 2000, "max_steps": 2}
+    before, exact = weights(base), weights(tune("exact", **settings).out)
+    before = {name: tensor.clone() for name, tensor in before.items()}
+    rewrite(base, lambda all: {name: tensor.to(usual) for name, tensor in all.items()})
+
+    def share_kept(saved):
+        changes = [(exact[name] - old, saved[name].float() - old) for name, old in before.items()]
+        return sum((true * kept).sum() for true, kept in changes) / sum(true.square().sum() for true, _ in changes)
+
+    assert share_kept({name: tensor.to(usual) for name, tensor in exact.items()}) < 0.5
+    out = tune(**settings).out
+    assert share_kept(weights(out)) == pytest.approx(1, abs=0.2)
+    if "lora_rank" in method:
+        (tmp_path / "merged").mkdir()
+        write_adapter("adapter", Path(out, "adapter"), PretrainedModel(str(base)), tmp_path / "merged")
+        assert share_kept(weights(tmp_path / "merged")) == pytest.approx(1, abs=0.2)
 
 
 def test_computing_in_bf16_rounds_nothing_off_a_base_in_fp32(tune, base):
@@ -346,3 +370,9 @@ def test_no_setting_of_the_bases_tokenizer_changes_the_trained_ids(tune, base, s
     tokenizer = tf.AutoTokenizer.from_pretrained(tune(model=base, max_steps=1).out)
     assert tokenizer(small.texts)["input_ids"] == [row["input_ids"] for row in small.rows]
     assert tokenizer.get_vocab() == small.tokenizer.get_vocab()
+
+
+def test_pefts_name_for_all_linear_layers_is_the_default(tune, base):
+    settings = {"model": base, "lora_rank": 2, "max_steps": 1}
+    named, default = tune("named", lora_targets="all-linear", **settings), tune(**settings)
+    torch.testing.assert_close(weights(named.out), weights(default.out), rtol=0, atol=0)

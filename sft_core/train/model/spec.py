@@ -45,7 +45,7 @@ class ModelSpec(BaseModel):
                 rank=settings.lora_rank,
                 alpha=settings.lora_alpha,
                 dropout=settings.lora_dropout,
-                targets=settings.lora_targets,
+                targets=[] if settings.lora_targets == ["all-linear"] else settings.lora_targets,  # peft's name.
                 token_ids=token_ids,
             )
         has_bf16_masters = settings.master_weights == "bf16"

@@ -20,6 +20,7 @@ from transformers.modeling_utils import load_state_dict
 from sft_core.errors import SftError, first_line
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.out_folder import INDEX, WEIGHTS
+from sft_core.train.rounding import round_for_saving
 
 Tensors = dict[str, torch.Tensor]
 _ENTRY_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -86,7 +87,7 @@ class StoredWeights:
                     original, tensor, loaded_as.get(self._keys.get(name, name), tensor.dtype)
                 )
             elif tensor.is_floating_point():
-                tensors[name] = tensor.to(self.dtype)
+                tensors[name] = round_for_saving(tensor, self.dtype)
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     def _trace_loading(self) -> None:
@@ -118,7 +119,7 @@ def _as_precise_as(original: torch.Tensor, tensor: torch.Tensor, loaded_as: torc
         rounded_off = (original.float() - original.to(loaded_as).float()).nan_to_num(0)
         tensor = tensor.to(torch.float32, copy=True)
         tensor[tuple(map(slice, original.shape))] += rounded_off  # Embeddings may have grown.
-    return tensor.to(original.dtype)
+    return round_for_saving(tensor, original.dtype)
 
 
 def _weight_files(base: PretrainedModel) -> tuple[list[Path], bool]:
