@@ -21,6 +21,32 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from sft_core.errors import SftError
 
+_OTHER_TRAINERS = {
+    theirs: ours
+    for ours, names in {
+        "model": "base_model model_name_or_path",
+        "out": "output_dir",
+        "epochs": "num_train_epochs num_epochs",
+        "batch_size": "per_device_train_batch_size micro_batch_size",
+        "global_batch_size": "gradient_accumulation_steps",
+        "batching": "packing sample_packing neat_packing",
+        "schedule": "lr_scheduler_type lr_scheduler",
+        "warmup_fraction": "warmup_steps warmup_ratio",
+        "precision": "bf16 fp16",
+        "lora_rank": "r lora_r",
+        "lora_targets": "target_modules lora_target_modules",
+        "attention": "attn_implementation",
+        "sharding": "fsdp deepspeed",
+        "eval_every": "eval_steps",
+        "checkpoint_every": "save_steps",
+        "keep_best": "load_best_model_at_end",
+        "max_length": "sequence_len cutoff_len max_seq_length",
+        "train_on": "assistant_only_loss completion_only_loss train_on_inputs",
+    }.items()
+    for theirs in names.split()
+}
+"""Our setting for one of TRL, axolotl or LLaMA-Factory. By spelling, `warmup_steps` would be `max_steps`."""
+
 
 @dataclass(frozen=True)
 class Option:
@@ -75,7 +101,9 @@ def _advice(unknown: list[object], fields: list[str]) -> Iterator[str]:
     """A guess for each name that is close to a field. The others share one list of the fields."""
     others = []
     for name in map(str, unknown):
-        if close := difflib.get_close_matches(name, fields, n=1):
+        if (ours := _OTHER_TRAINERS.get(name)) in fields:
+            yield f'unknown field "{name}". Use "{ours}", as docs/coming-from.md explains.'
+        elif close := difflib.get_close_matches(name, fields, n=1):
             yield f'unknown field "{name}". Did you mean "{close[0]}"?'
         else:
             others.append(f'"{name}"')

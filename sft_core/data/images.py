@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+IMAGE_FILES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 INVALID_IMAGE = "invalid_image"
 NO_PROCESSOR = "The tokenizer has no image processor. To train on images, name a model that has one."
 WITH_PATHS = "records with paths of images"

@@ -74,7 +74,7 @@ def test_the_names_of_columns_stay_text_in_the_recipe(tmp_path):
 
 def test_it_overwrites_nothing_and_writes_nothing_for_a_file_that_it_cannot_read(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [chat("<image> What is it?", "A hat.") | {"image": "a.png"}])
-    assert "Only text" in init(tmp_path, source, status=2).stderr
+    assert "no image processor" in init(tmp_path, source, status=2).stderr
     assert not (tmp_path / "recipe.yaml").exists()
     (tmp_path / "recipe.yaml").write_text("mine")
     assert "--force" in init(tmp_path, write_jsonl(tmp_path / "a.jsonl", UNNAMED), status=2).stderr

@@ -10,11 +10,11 @@ import typer
 from pydantic import Field
 from typer.testing import CliRunner
 
-from sft_core import Recipe, Training
+from sft_core import Recipe, SftError, Training
 from sft_core.cli import app
 from sft_core.cli.command import Command
 from sft_core.cli.settings import takes_settings
-from sft_core.config.settings import Option
+from sft_core.config.settings import Option, validate
 from tests.support import sft
 
 
@@ -188,3 +188,8 @@ def test_what_is_no_mapping_is_refused(text):
 
 def test_eval_has_no_recipe_and_so_requires_its_model():
     assert re.search("--model or --endpoint", sft("eval", "data", status=2).stderr)
+
+
+def test_another_trainers_setting_is_pointed_to_ours():
+    with pytest.raises(SftError, match=r'"warmup_steps". Use "warmup_fraction"'):
+        validate(Training, {"model": "a", "out": "b", "warmup_steps": 10}, "recipe.yaml")

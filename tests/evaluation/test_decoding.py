@@ -40,7 +40,7 @@ def test_any_prompts_in_any_number_of_slots_get_the_answers_of_each_alone(name, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "_PROMPT_TOKENS", 5)
         found = sorted(decoding.decode(model, requests, STOPS, slots))
-    assert found == [(number, alone(model, *request, STOPS)) for number, request in enumerate(requests)]
+    assert found == [(number, alone(model, *request[:2], STOPS)) for number, request in enumerate(requests)]
 
 
 def test_no_token_is_computed_for_padding_an_ended_answer_or_a_shared_start():

@@ -135,6 +135,19 @@ def test_datasets_own_files_build_and_keep_no_second_copy(build, sees, expected,
     assert [path.suffix for path in holders] == [".tar"]
 
 
+@pytest.mark.parametrize("saved_as", ["jsonl", "csv", "parquet"])
+def test_an_imagefolder_builds_with_no_setting(build, sees, expected, tmp_path, saved_as):
+    (folder := tmp_path / "receipts" / "train").mkdir(parents=True)
+    for number, data in enumerate(PICTURES):
+        (folder / f"{number}.png").write_bytes(data)
+    records = [{"file_name": f"{n}.png", "question": QUESTION, "answer": ANSWER} for n in range(len(PICTURES))]
+    write = getattr(datasets.Dataset.from_list(records), f"to_{saved_as.removesuffix('l')}")
+    write(folder / f"metadata.{saved_as}")
+    built = build(sources=[folder.parent], tokenizer=sees())
+    assert [row["input_ids"] for row in built.rows] == expected
+    assert not any("passed over" in warning for warning in built.manifest.warnings)
+
+
 def test_a_column_of_any_name_and_a_caption_are_mapped(build, sees, expected):
     scans = [{"scan": data_url(data), "question": QUESTION, "answer": ANSWER} for data in PICTURES]
     assert [row["input_ids"] for row in build(scans, sees(), columns={"images": "scan"}).rows] == expected

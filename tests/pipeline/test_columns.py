@@ -125,7 +125,7 @@ def assert_batches_hold(built, split, **options):
                     expected["is_odd"] = any(row["is_odd"] for row in rows)
                 assert {name: batch[name][index].tolist() for name in expected} == expected
         loader = example_loader(dataset, split, batching=batching, **options)
-        for step, (examples, sizes) in enumerate(loader):
+        for step, (examples, sizes, _) in enumerate(loader):
             origins = loader.origins(0, step)
             assert sizes == list(map(len, origins))
             assert examples["neighbours"].shape[1:] == (3,)
@@ -160,7 +160,7 @@ def test_a_rank_with_no_rows_gets_every_column(filled):
 
 
 def test_examples_cross_from_a_loader_worker(filled):
-    ((examples, _),) = example_loader(open_dataset(filled(chats(3)).url), "train", num_workers=1)
+    ((examples, *_),) = example_loader(open_dataset(filled(chats(3)).url), "train", num_workers=1)
     assert_aligned([as_lists(examples.take([2, 0]).row(index)) for index in range(2)])
     assert examples.take([])["neighbours"].shape == (0, 3)
 

@@ -56,7 +56,7 @@ def test_every_target_is_predicted_once_from_the_token_before_it_in_its_own_row(
 
 
 def test_a_batch_size_counts_packed_sequences_and_not_their_rows():
-    examples, _ = items_of([[False, True]] * 6)
+    examples = items_of([[False, True]] * 6).examples
     groups = split(Items(examples, [3, 1, 2]), BatchLayout(packed=True, items=2))
     assert [rows.tolist() for rows in groups] == [[0, 1, 2, 3], [4, 5]]
 
@@ -65,7 +65,7 @@ def test_a_batch_size_counts_packed_sequences_and_not_their_rows():
 def test_a_further_column_reaches_the_objective_by_target_or_by_example(monkeypatch, packed):
     for name, per in {"weight": Per.TOKEN, "scores": Per.TARGET, "good": Per.EXAMPLE}.items():
         monkeypatch.setitem(COLUMNS, name, Column(per, np.float32))
-    examples, _ = items_of([[True, False, True], [False, True, True]])
+    examples = items_of([[True, False, True], [False, True, True]]).examples
     examples = examples.with_columns(weight=np.arange(6) / 2, scores=[[3, 30], [5, 50], [6, 60]], good=[1, 0])
     batch = lay_out(examples.take([1, 0]), BatchLayout(packed)).to(CPU)
     assert (batch.predicted.tolist(), batch.row_of.tolist()) == ([5, 6, 3], [0, 0, 1])

@@ -199,7 +199,8 @@ class Encoder:
             record.messages, length, limits.max_length, limits.max_history, keep_history
         )
         if not pieces:
-            raise RecordError("too_long", f"no answer fits {limits.max_length} tokens with its prompt. {RAISE_LIMIT}")
+            remedy = "Raise --max-length, or shrink its images with image_kwargs." if record.images else RAISE_LIMIT
+            raise RecordError("too_long", f"no answer fits {limits.max_length} tokens with its prompt. {remedy}")
         if dropped:
             numbers = ", ".join(str(index + 1) for index in dropped)
             detail = f"message(s) {numbers} do not fit {limits.max_length} tokens with their prompt. {RAISE_LIMIT}"

@@ -9,6 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel
 
 from sft_core.config.recipe import Source
+from sft_core.data.images import IMAGE_FILES
 from sft_core.data.records import Pin
 from sft_core.errors import SftError
 from sft_core.stages.ingest.files import layouts
@@ -164,7 +165,8 @@ def _from_folder(files: dict[str, InputFile], links: list[str], source: Source) 
     if not data:
         raise SftError(f"{source.path} holds no data files. Name a file, or a glob such as {source.path}/*.")
     chosen = layouts.choose(folder, data, source.config, for_validation=source.split == "val")
-    warnings = _passed_over([files[name].name for name in sorted(set(names) - set(data))] + links)
+    others = [name for name in sorted(set(names) - set(data)) if not name.lower().endswith(IMAGE_FILES)]
+    warnings = _passed_over([files[name].name for name in others] + links)
     if left_out := sorted(set(data) - set(chosen)):
         warnings.append(
             f"left out {len(left_out)} file(s) of other splits or configurations: {_some(left_out)}. "

@@ -82,7 +82,8 @@ class Mapper:
         named = (*self.named, *self._also_used)
         is_named = any(paths.first_step([column], name)[0] is not None or name.startswith("*") for name in named)
         is_known = plain_name(column) in _KNOWN_NAMES or column in option_columns(others)
-        is_known = is_known or (not self._options.image_refusal and may_be_called(column, "images"))
+        if not self._options.image_refusal:
+            is_known = is_known or may_be_called(column, "images") or media.is_imagefolder_column(column)
         return self.needs_all_columns or is_named or (is_known and not self.unused.is_ignored(column))
 
     def __call__(self, value: dict[str, Any]) -> list[Record]:
@@ -121,6 +122,9 @@ class Mapper:
         """Without what they hold, the answer would be trained on a question that cannot be answered."""
         refusal, named = self._options.image_refusal, [match.keys["images"]] if "images" in match.keys else []
         held = [key for key in match.media if media.holds_media(key, value)]
+        if not (held or refusal):
+            columns = filter(media.is_imagefolder_column, match.media)
+            held = [key for key in columns if media.names_image_file(value[key])]
         if match.name == "text" and refusal:
             return ()
         for key in held if match.name != "text" else ():

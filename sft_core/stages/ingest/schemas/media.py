@@ -11,7 +11,7 @@ from typing import Any
 
 from sft_core.config.fields import ALIASES
 from sft_core.data.evidence import Evidence
-from sft_core.data.images import INVALID_IMAGE, MARK, WITH_PATHS, Reference
+from sft_core.data.images import IMAGE_FILES, INVALID_IMAGE, MARK, WITH_PATHS, Reference
 from sft_core.data.records import Message, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.schemas.unused import may_be_called, words_of
@@ -19,7 +19,6 @@ from sft_core.stages.ingest.values import ImageBytes, Unread, plain_name, struct
 
 TYPED_MARK = "<image>"
 _MARKED, _UNMARKED = "chats that mark their images", "chats that do not mark their images"
-_IMAGE_FILES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 _OTHER_FILES = (".mp4", ".avi", ".wav", ".mp3", ".flac")
 _PLACEHOLDER = re.compile("<(?:image|video|audio)>")
 _ON_OWN_LINES = re.compile(f"\\A(?:{TYPED_MARK}\n?)+|(?:\n?{TYPED_MARK})+\\Z")
@@ -43,10 +42,20 @@ def holds_media(key: str, value: dict[str, Any]) -> bool:
         return bool(item) and not isinstance(item, bool) and item != "[]"
     first = _first(item)
     is_file = isinstance(first, str) and (
-        first[-5:].lower().endswith((*_IMAGE_FILES, *_OTHER_FILES)) or first.startswith("data:image/")
+        first[-5:].lower().endswith((*IMAGE_FILES, *_OTHER_FILES)) or first.startswith("data:image/")
     )
     is_image = isinstance(first, ImageBytes)
     return (is_file or is_image) and (may_be_called(key, "images", "media") or has_placeholder(value))
+
+
+def is_imagefolder_column(key: str) -> bool:
+    """`datasets` names each picture in `file_name` of a metadata file. A model that sees is shown it."""
+    return key.removesuffix("s").endswith("file_name")
+
+
+def names_image_file(item: Any) -> bool:
+    first = _first(item)
+    return isinstance(first, str) and first.lower().endswith(IMAGE_FILES)
 
 
 def is_video_or_sound(key: str, value: dict[str, Any]) -> bool:
