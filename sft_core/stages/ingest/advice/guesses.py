@@ -14,11 +14,11 @@ from sft_core.stages.ingest.advice.roles import guess_roles
 from sft_core.stages.ingest.advice.trial import Trial
 from sft_core.stages.ingest.languages import guess_language
 from sft_core.stages.ingest.schemas.choices import answer_needs, option_columns
+from sft_core.stages.ingest.schemas.fields import PROMPT_FIELDS
 from sft_core.stages.ingest.schemas.matching import Match
 from sft_core.stages.ingest.schemas.messages import is_chat
 from sft_core.stages.ingest.schemas.nesting import lists_of_objects, records_at
 from sft_core.stages.ingest.schemas.options import MapOptions
-from sft_core.stages.ingest.schemas.shapes import PROMPT_FIELDS
 from sft_core.stages.ingest.schemas.unused import is_metadata, may_be_called, words_of
 from sft_core.stages.ingest.values import holds_objects, plain_name, structure_in
 

@@ -7,8 +7,8 @@ from sft_core.data.records import Message, Parallel, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest import languages
 from sft_core.stages.ingest.files.marked_splits import pin_of
+from sft_core.stages.ingest.schemas.fields import Fields
 from sft_core.stages.ingest.schemas.parts import read_parts
-from sft_core.stages.ingest.schemas.shapes import Fields
 from sft_core.stages.ingest.schemas.tools import read_tools
 from sft_core.stages.ingest.schemas.unused import Keys
 from sft_core.stages.ingest.values import lines_of, plain_data, structure_in, structure_of

@@ -16,10 +16,10 @@ from sft_core.stages.ingest.files.marked_splits import METADATA
 from sft_core.stages.ingest.schemas import labels, media, preferences, ranked, unused_content, weights
 from sft_core.stages.ingest.schemas.choices import option_columns, options_in_columns
 from sft_core.stages.ingest.schemas.common_fields import add_common_fields
+from sft_core.stages.ingest.schemas.fields import Fields
 from sft_core.stages.ingest.schemas.matching import Match, Matcher
 from sft_core.stages.ingest.schemas.messages import ROLES, MessageReader, is_chat, is_message
 from sft_core.stages.ingest.schemas.options import MapOptions
-from sft_core.stages.ingest.schemas.shapes import Fields
 from sft_core.stages.ingest.schemas.unused import UnusedFields, is_metadata, is_row_number, leaves, may_be_called
 from sft_core.stages.ingest.values import ShapeError, Translation, Unread, lines_or_json, plain_name, structure_in
 

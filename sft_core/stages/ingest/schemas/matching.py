@@ -10,8 +10,9 @@ from sft_core.data.examples import Kind
 from sft_core.stages.ingest.files.marked_splits import METADATA
 from sft_core.stages.ingest.paths import find_key, first_step
 from sft_core.stages.ingest.schemas.choices import option_columns
+from sft_core.stages.ingest.schemas.fields import PROMPT_FIELDS
 from sft_core.stages.ingest.schemas.media import may_hold_media
-from sft_core.stages.ingest.schemas.shapes import PROMPT_FIELDS, SCHEMAS, Schema
+from sft_core.stages.ingest.schemas.shapes import SCHEMAS, Schema
 from sft_core.stages.ingest.schemas.weights import WEIGHT_NAMES
 from sft_core.stages.ingest.values import plain_name
 

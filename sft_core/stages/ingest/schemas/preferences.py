@@ -11,8 +11,8 @@ from sft_core.data.advice import as_yaml
 from sft_core.data.records import EQUAL_ANSWERS, Message, Record
 from sft_core.errors import RecordError
 from sft_core.stages.ingest.schemas import rendered
+from sft_core.stages.ingest.schemas.fields import PROMPT_FIELDS, Fields, read_answer, rendered_chat
 from sft_core.stages.ingest.schemas.labels import stated_label, verdict_of
-from sft_core.stages.ingest.schemas.shapes import PROMPT_FIELDS, Fields, read_answer, rendered_chat
 from sft_core.stages.ingest.schemas.unused import is_metadata, may_be_content
 from sft_core.stages.ingest.values import ShapeError, plain_name
 
