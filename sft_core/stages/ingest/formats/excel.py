@@ -20,6 +20,8 @@ from sft_core.stages.ingest.values import Item
 MAX_UNPACKED_BYTES = 128 << 20
 MAX_CELLS, MAX_CHARACTERS = 20_000_000, 256 << 20
 """A small workbook can hold far-off cells, or one long text many times."""
+MAX_ROWS = 1_048_576
+"""Excel's own limit."""
 _TOP_ROWS, _LONGEST_NAME = 30, 200
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0{1,20})(?:\.(0{1,20}))?(%?)")
 Row = tuple[int, list[str]]
@@ -64,6 +66,8 @@ def _rows(file: IO[bytes], name: str, sheet: str | None) -> list[Row]:
     chosen = _choose(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False), name, sheet)
     rows, cells, characters = [], 0, 0
     for number, row in enumerate(chosen.iter_rows() if chosen else (), 1):
+        if number > MAX_ROWS:
+            raise _too_large(name, f"has over {MAX_ROWS:,} rows")
         cells += len(row) or 1
         if cells > MAX_CELLS:
             raise _too_large(name, f"has over {MAX_CELLS:,} cells")
