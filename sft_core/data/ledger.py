@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from sft_core.data.advice import Advice, as_yaml
@@ -140,4 +141,9 @@ class Ledger:
 
 def storable(detail: str) -> str:
     """Details quote users' text, which can be huge, or hold secrets or lone surrogates."""
-    return masked(detail[: 2 * MOST_CHARACTERS])[:MOST_CHARACTERS].encode(errors="backslashreplace").decode()
+    return _storable(detail[: 2 * MOST_CHARACTERS])
+
+
+@lru_cache(maxsize=1024)  # The rejects of a file repeat a few details, and a search for secrets is slow.
+def _storable(start: str) -> str:
+    return masked(start)[:MOST_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -205,7 +205,8 @@ def _write_rows(
 
     def keep_losses(found: list[Loss]) -> None:
         if found:
-            losses.append(writer.add_table(pa.Table.from_pylist([loss._asdict() for loss in found], LOSSES)))
+            columns = dict(zip(Loss._fields, zip(*found, strict=True), strict=True))
+            losses.append(writer.add_table(pa.table(columns, schema=LOSSES)))
 
     images = SourceWriter(store, key)
     run = PartitionRun(partition.stages, partition.piece, keep_words, keep_losses, images.add)

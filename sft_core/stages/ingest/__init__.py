@@ -76,10 +76,9 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
         advisor = Advisor(self, objects.mapper.named, sample, reader.has_header and not self.transform, ledger)
         objects.mapper.advise = advisor.for_unused
         for count, entry in enumerate(chain(first, found), 1):
-            try:
-                records = self._read(entry, objects, advisor)
-            except RecordError as error:
-                ledger.reject(Place(entry.line, ledger.read), error)
+            records = self._read(entry, objects, advisor)
+            if isinstance(records, RecordError):
+                ledger.reject(Place(entry.line, ledger.read), records)
                 ledger.read += 1
             else:
                 for record in records:
@@ -201,15 +200,19 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
                 error = next(remaining) if isinstance(entry.value, dict) else None
                 yield replace(entry, value=error) if error else entry
 
-    def _read(self, entry: _Object, objects: Objects, advisor: Advisor) -> list[Record]:
+    def _read(self, entry: _Object, objects: Objects, advisor: Advisor) -> list[Record] | RecordError:
+        """The object's records, or why it has none."""
+        if isinstance(entry.value, RecordError):
+            return entry.value
         try:
             try:
                 return self._map(entry.value, objects.mapper)
             except SpellingLostError:
                 return self._map(objects.of(entry.item, exactly=True)[entry.place][0], objects.mapper)
         except ShapeError as error:
-            assert isinstance(entry.value, dict)
-            raise advisor.explain(entry.value, error) from None
+            return advisor.explain(entry.value, error)
+        except RecordError as error:
+            return error
 
     def _map(self, value: Found, mapper: Mapper) -> list[Record]:
         if isinstance(value, RecordError):

@@ -28,6 +28,8 @@ class Objects:
         if type(item) is Outputs:
             return [self._all_unwrapped(spool.loads(output)) for _, output in item]
         values = self.raw_records(item, exactly)
+        if len(values) == 1 and isinstance(values[0], RecordError) and not self.transform:
+            return [values]
         if self.transform:
             return [self._all_unwrapped(self.transform(value)) for value in values]
         found = self._all_unwrapped(values)
@@ -38,7 +40,8 @@ class Objects:
         try:
             values = self._parse(item, exactly) if isinstance(item, bytes | str) else [item]
         except RecordError as error:
-            return [error]
+            error.__context__ = None  # With its traceback, it would keep the parser's frames until a collection.
+            return [error.with_traceback(None)]
         if self.records and not isinstance(item, RecordError):
             values = [inner for value in values for inner in _nested(value, self.records)]
         return list(map(_as_object, values)) if self.transform else values

@@ -17,6 +17,8 @@ _IMAGE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0|II\*\0|MM\0\*|....ftypavi", re.DOTALL
 )
 _GAP = re.compile(r"[\s,\ufeff]*")
+_MORE_AFTER_A_VALUE = "Extra data"
+"""As the json module says it."""
 
 Item = tuple[int, Any, int]
 """What a reader yields: a line or record number, a value, and roughly its size.
@@ -105,10 +107,12 @@ def parse_line(data: bytes | str, exactly: bool = False) -> list[Any]:
             return [orjson.loads(data)]
         except orjson.JSONDecodeError:
             pass
+    text = data if isinstance(data, str) else data.decode(errors="surrogateescape")
     try:
-        return [parse_exactly(data)]
-    except RecordError:
-        if values := _objects_in(data if isinstance(data, str) else data.decode(errors="surrogateescape")):
+        return [parse_exactly(text)]
+    except RecordError as error:
+        first_is_broken = text.startswith(("{", "[")) and _MORE_AFTER_A_VALUE not in error.detail
+        if not first_is_broken and (values := _objects_in(text)):
             return values
         raise
 
