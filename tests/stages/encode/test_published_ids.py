@@ -9,8 +9,10 @@ import json
 import os
 import shutil
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
@@ -19,6 +21,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import AutoTokenizer
 
 from sft_core import SftError, open_dataset
+from sft_core.stages.encode.tokens.digits import CutAtDigits, load_fast
 from sft_core.stages.encode.tokens.engine import Engine
 from sft_core.stages.encode.tokens.pretrained import Pretrained, save_tokenizer
 from tests.support import ROOT, SMOL, chat, shared, stored_rows, tokenizer_path
@@ -27,6 +30,8 @@ from tests.vocabularies import FROM_WHEELS
 ALL_TEXT = bool(os.environ.get("ALL_TEXT"))
 MODELS = [SMOL, "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct", "openai-community/gpt2"]
 MORE_MODELS = os.environ.get("MORE_TOKENIZERS", "").split()
+PIECES = [*" \n\t\r\x85\xa0\u3000'.109²٣½Ⅳ〇aé日", "  ", "\n\n", "'s", "'ll", "<|im_end|>"]
+WITH_DIGITS = st.lists(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), max_size=4)
 TEXT = "x  1, in 2023:\n\n1. HelloWorld's e\u0301te\u0301 \ufb01ne <mask> <unk> path/\n/to  <end>  after"
 
 
@@ -67,6 +72,13 @@ def test_public_text_gets_the_ids_of_the_published_file(tmp_path, name):
     assert [text[:80] for row, text in enumerate(texts) if ours[row].tolist() != theirs[row].ids] == []
 
 
+def fast_ids(fast, texts):
+    ids, offsets = fast.encode_batch_flat(texts, split_special_tokens=False)
+    return [
+        np.frombuffer(ids, np.int32)[start:end].tolist() for start, end in pairwise(np.frombuffer(offsets, np.int64))
+    ]
+
+
 @cache
 def fast_and_published():
     text = Path(tokenizer_path("smol"), "tokenizer.json").read_text("utf-8")
@@ -74,10 +86,36 @@ def fast_and_published():
 
 
 @settings(max_examples=500)
-@given(st.lists(st.sampled_from([*" \n\t\u3000'.1²٣½aé日", "'s", "'ll", "<|im_end|>"]), max_size=12).map("".join))
-def test_the_fast_engine_splits_digits_as_the_published_file_does(text):
+@given(WITH_DIGITS)
+def test_the_fast_engine_splits_digits_as_the_published_file_does(texts):
     engine, published = fast_and_published()
-    assert engine._fast.encode(text).ids == published.encode(text).ids
+    assert isinstance(engine._fast, CutAtDigits)
+    assert fast_ids(engine._fast, texts) == [published.encode(text).ids for text in texts]
+
+
+@cache
+def with_digit_step(trained_with_it, added):
+    """Its merges join spaces to each other and to the bytes of numerals. Without the step, also digits."""
+    core = Tokenizer(models.BPE())
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(False)]
+    core.pre_tokenizer = pre_tokenizers.Sequence(steps if trained_with_it else steps[1:])
+    trainer = trainers.BpeTrainer(vocab_size=330, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    core.train_from_iterator(["a  1 11\n\n1 \t1 ° ±± ²² ½ ٣ ت \u3000\u30001 it's"], trainer)
+    core.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    core.add_special_tokens([added])
+    return load_fast(core.to_str()), core
+
+
+@pytest.mark.parametrize(
+    ("trained_with_it", "added", "is_cut"),
+    [(True, "<|im_end|>", True), (True, "a1", True), (False, "<|im_end|>", False), (True, "a²", False)],
+)
+@settings(max_examples=150, derandomize=True)
+@given(texts=WITH_DIGITS)
+def test_texts_are_cut_at_digits_only_where_the_vocabulary_allows(trained_with_it, added, is_cut, texts):
+    fast, published = with_digit_step(trained_with_it, added)
+    assert isinstance(fast, CutAtDigits) == is_cut
+    assert fast_ids(fast, texts) == [published.encode(text).ids for text in texts]
 
 
 def test_smollm2_keeps_its_digits_step_in_a_build_and_in_the_saved_tokenizer(build):

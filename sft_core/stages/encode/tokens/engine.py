@@ -14,7 +14,6 @@ from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any
 
-import fastokens
 import numpy as np
 import orjson
 import tokenizers
@@ -24,13 +23,14 @@ from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.stages.base import RestartPartitionError
 from sft_core.stages.encode.rows import Rows
 from sft_core.stages.encode.tokens.controls import Controls
+from sft_core.stages.encode.tokens.digits import load_fast
 from sft_core.stages.encode.tokens.widths import BYTE_SPELLINGS, CHARACTER, token_widths
 
 Parts = list[str]
 """The text of a row, cut into an odd number of parts: untrained, trained, untrained and so on."""
 
 _PROBE = "He's said:  1234567 ≠ 3.14!\r\n\n\t Ünï e\u0301 日本語です。 Привет 👩‍🔬 \n x  1\n\n2 ²  "
-_GPT2_WITH_DIGITS_APART = r" ?\p{L}+|'(?:[stmd]|re|ve|ll)| ?[^\s\p{L}\p{N}]+|\p{N}|\s+(?![^\s\p{N}])|\s+"
+_NOT_IN_UTF8 = bytes([0xC0, 0xC1, *range(0xF5, 0x100)])
 _AUDIT_TOKENS = 1 << 18
 _AUDIT_CHARACTERS = 4096
 """Of a longer text only the start is audited, since it could be most of the work."""
@@ -42,7 +42,7 @@ class Engine:
         self.real_tokens = real_tokens
         tokenizer_json = _made_ordinary(tokenizer_json, real_tokens) if real_tokens else tokenizer_json
         with ThreadPoolExecutor(1) as thread:  # fastokens loads without the GIL.
-            loading = thread.submit(_load_fast, tokenizer_json) if fast else None
+            loading = thread.submit(load_fast, tokenizer_json) if fast else None
             self._plain = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._plain.post_processor = None  # It would trim spaces off the offsets.
         self._lock = threading.Lock()
@@ -95,12 +95,14 @@ class Engine:
 
     @cached_property
     def _missing_bytes(self) -> bytes:
-        """Those that a byte-level vocabulary has no token for. SmolLM2's lacks some control characters."""
+        """Those of UTF-8 that a byte-level vocabulary has no token for. SmolLM2's lacks some control characters."""
         spellings = enumerate(BYTE_SPELLINGS if self._byte_level else "")
-        return bytes(byte for byte, spelling in spellings if self.token_id(spelling) is None)
+        return bytes(
+            byte for byte, spelling in spellings if byte not in _NOT_IN_UTF8 and self.token_id(spelling) is None
+        )
 
     def _holds_missing_byte(self, texts: Iterable[str]) -> bool:
-        data = "".join(texts).encode(errors="ignore") if self._missing_bytes else b""
+        data = b"".join([text.encode("utf-8", "ignore") for text in texts]) if self._missing_bytes else b""
         return any(byte in data for byte in self._missing_bytes)
 
     def can_write(self, character: str) -> bool:
@@ -241,22 +243,6 @@ def _made_ordinary(tokenizer_json: str, tokens: tuple[str, ...]) -> str:
     for token in described["added_tokens"]:
         token["special"] = token["special"] and token["content"] not in tokens
     return orjson.dumps(described).decode()
-
-
-def _load_fast(tokenizer_json: str) -> Any:
-    """fastokens takes three times as long over a step that splits off digits as over one pattern that does so too."""
-    described = orjson.loads(tokenizer_json) if '"Digits"' in tokenizer_json else {}
-    match (described.get("pre_tokenizer") or {}).get("pretokenizers"):
-        case [{"type": "Digits", "individual_digits": True}, {"use_regex": True, "add_prefix_space": False} as last]:
-            split = {
-                "type": "Split",
-                "pattern": {"Regex": _GPT2_WITH_DIGITS_APART},
-                "behavior": "Isolated",
-                "invert": False,
-            }
-            described["pre_tokenizer"]["pretokenizers"] = [split, last | {"use_regex": False}]
-            tokenizer_json = orjson.dumps(described).decode()
-    return fastokens.Tokenizer.from_json_str(tokenizer_json)
 
 
 def _fast_ids(fast: Any, texts: Sequence[str], as_text: bool) -> Rows:
