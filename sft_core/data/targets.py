@@ -4,6 +4,7 @@ Two rows share a target if they train the same answer after the same history, wh
 validation row, all up to the last target that training shares becomes context.
 """
 
+import re
 import string
 import unicodedata
 from typing import NamedTuple
@@ -20,6 +21,14 @@ NO_ANSWER = 0
 """Stands for the hash of what is trained before a row's first answer, as its prompt is under `train_on: everything`."""
 _TO_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _SPACES = string.whitespace.encode()
+_SPLIT_AT = _SPACES + b"\x1c\x1d\x1e\x1f"
+"""All of ASCII at which `str.split` splits."""
+_ASCII = bytes(range(128))
+ALREADY_FOLDED = re.compile(
+    "[\xa1-\xb4\xb6-\xbf\xd7\xe0-\xff\u0430-\u045f\u2010-\u2027\u2030-\u205e\u20a0-\u20bf\u2190-\u22ff\u3001-\u3029"
+    "\u3041-\u3096\u30a1-\u30ff\u4e00-\u9fff\uac00-\ud7a3\uff01-\uff20\U0001f300-\U0001faff]*+"
+)
+"""Common characters that are no spaces, and that neither NFC nor case folding changes, whatever stands beside them."""
 
 
 class Targets(NamedTuple):
@@ -32,9 +41,12 @@ class Targets(NamedTuple):
 
 def folded(text: str) -> bytes:
     """Without its case, its white space and the way that its accents are encoded."""
-    if not text.isascii():
-        text = "".join(unicodedata.normalize("NFC", text).casefold().split())
-    return text.encode(errors="surrogatepass").translate(_TO_LOWER, _SPACES)
+    if text.isascii():
+        return text.encode().translate(_TO_LOWER, _SPACES)
+    data = text.encode("utf-8", "surrogatepass")
+    if ALREADY_FOLDED.fullmatch(data.translate(None, _ASCII).decode("utf-8", "surrogatepass")):
+        return data.translate(_TO_LOWER, _SPLIT_AT)
+    return "".join(unicodedata.normalize("NFC", text).casefold().split()).encode("utf-8", "surrogatepass")
 
 
 def count_shared(targets: pa.Array, trained: NDArray[np.uint64]) -> tuple[Int64, NDArray[np.bool_]]:
