@@ -7,49 +7,65 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from sft_core.cli import building, deploying, operating, reading, scoring, serving, training
 from sft_core.cli.command import Command
 from sft_core.errors import SftError, StoppedError
 
 _SECONDS_TO_EXIT = 45
-app = typer.Typer(
-    name="sft",
-    help="Turn raw fine-tuning data into exact, versioned Parquet shards, and train on them.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    building.init,
-    building.preview,
-    building.check_template,
-    building.prepare,
-    building.chunk,
-    building.export,
-    building.schema,
-    reading.inspect,
-    reading.files,
-    reading.rejects,
-    operating.diff,
-    operating.tag,
-    operating.rollback,
-    operating.verify,
-    operating.gc,
-    operating.models,
-    training.train,
-    training.evaluate,
-    scoring.score,
-    scoring.suspects,
-    serving.check_serving,
-    deploying.serve,
-    deploying.deploy,
-):
-    app.command("eval" if command is training.evaluate else None, cls=Command)(command)
+_COMMANDS = {
+    "init": "building.init",
+    "preview": "building.preview",
+    "check-template": "building.check_template",
+    "prepare": "building.prepare",
+    "chunk": "building.chunk",
+    "export": "building.export",
+    "schema": "building.schema",
+    "inspect": "reading.inspect",
+    "files": "reading.files",
+    "rejects": "reading.rejects",
+    "diff": "operating.diff",
+    "tag": "operating.tag",
+    "rollback": "operating.rollback",
+    "verify": "operating.verify",
+    "gc": "operating.gc",
+    "models": "operating.models",
+    "train": "training.train",
+    "eval": "training.evaluate",
+    "score": "scoring.score",
+    "suspects": "scoring.suspects",
+    "check-serving": "serving.check_serving",
+    "serve": "deploying.serve",
+    "deploy": "deploying.deploy",
+}
+"""The module and function of each, in the order of `--help`."""
+
+
+def _make_app(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        name="sft",
+        help="Turn raw fine-tuning data into exact, versioned Parquet shards, and train on them.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(_sft)
+    for name in names:
+        module, function = _COMMANDS[name].split(".")
+        app.command(name, cls=Command)(getattr(import_module(f"{__name__}.{module}"), function))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has all commands. It is made on request, since a run needs the imports and options of only one."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _make_app(_COMMANDS)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -60,7 +76,6 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _sft(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version of sft-core.")
@@ -97,7 +112,7 @@ def _exit_at_the_latest(status: int) -> None:
 def run() -> None:
     """Run the command in `sys.argv`."""
     try:
-        app(prog_name="sft")
+        _make_app([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)(prog_name="sft")
     except BaseException as ending:
         error = ending if isinstance(ending, SftError) else _interrupted_error(ending)
         if error is None:
