@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from sft_core import Recipe, Template
-from sft_core.pipeline.tokenizer_cache import cached
+from sft_core.pipeline.tokenizer_cache import cached, compact_json
+from sft_core.stages.encode.tokenizer import SavedTokenizer
 from sft_core.stages.encode.tokens.resolve import TokenizerRequest, resolve
 from tests.support import BYTES, SMOL, chats, trl_template, write_jsonl
 
@@ -49,6 +51,21 @@ def test_a_changed_file_or_setting_or_a_damaged_entry_is_resolved_again(tmp_path
     for path in tmp_path.glob("cache/resolved/*"):
         path.write_bytes(path.read_bytes().replace(b'"pad_id":2', b'"pad_id":1'))
     assert [count(), count(trust_remote_code=True), count(trust_remote_code=True)] == [5, 6, 7]
+
+
+@pytest.mark.parametrize(("first", "is_compact"), [("a", True), ("a ", False), ("#version", False)])
+def test_the_compact_form_of_a_tokenizer_is_the_same_tokenizer_also_after_damage(tmp_path, first, is_compact):
+    published = Tokenizer(models.BPE({first: 0, "b": 1, f"{first}b": 2}, [(first, "b")])).to_str(pretty=True)
+    (tmp_path / "tokenizer.json").write_text(published)
+    saved = SavedTokenizer.model_construct(url=str(tmp_path / "tokenizer.json"), sha256="0")
+    compact = compact_json(saved)
+    assert (len(compact) < len(published)) == is_compact
+    assert Tokenizer.from_buffer(compact).to_str(pretty=True) == published
+    (entry,) = tmp_path.glob("cache/compact/*")
+    entry.write_bytes(entry.read_bytes().replace(b'"b"', b'"c"'))
+    assert compact_json(saved) == compact
+    (tmp_path / "tokenizer.json").unlink()
+    assert compact_json(saved) == compact
 
 
 @pytest.mark.slow

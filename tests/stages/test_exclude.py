@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sft_core import SftError
+from sft_core import Recipe, SftError
 from sft_core.data.schema import examples_of
+from sft_core.pipeline.preview import preview
 from sft_core.store.identities import PlacedRow, hash_ids, identities_of
 from sft_core.store.manifest import read_manifest
 from sft_core.store.shards import read_blocks
@@ -43,6 +44,18 @@ def test_records_are_excluded_with_their_copies_wherever_they_have_moved(build, 
     assert moved.losses == [(20, "excluded"), (21, "excluded"), (28, "excluded"), (31, "excluded")]
     assert {row["group"] for row in moved.val} <= {row["group"] for row in first.val}
     assert not moved.summary.warnings
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_preview_passes_over_the_excluded_records(build, tmp_path, has_cache):
+    source = write_jsonl(tmp_path / "chats.jsonl", chats(6))
+    first = build(sources=[source], **PLAIN)
+    if not has_cache:
+        shutil.rmtree(f"{first.url}/cache")
+    exclude = [write_jsonl(tmp_path / "suspects.jsonl", listing(first, 1, 3))]
+    (shown,) = preview(Recipe(sources=[source], out=tmp_path / "unused", exclude=exclude, **PLAIN), 3).sources
+    assert [origin.rpartition(":")[2] for origin, _ in shown.rows] == ["2", "4", "5"]
+    assert [(loss.line, loss.reason) for _, loss in shown.losses] == [(1, "excluded"), (3, "excluded")]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

@@ -1,6 +1,7 @@
 """How a worker gets the dataset's tokenizer. Loading one takes longer than a partition, so a process keeps a few."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -29,14 +30,19 @@ class SavedTokenizer(BaseModel):
     """The fast engine takes up to two seconds to load, which a few rows do not repay."""
 
 
-def load_engine(tokenizer: SavedTokenizer) -> Engine:
+def read_json(tokenizer: SavedTokenizer) -> bytes:
+    """The tokenizer's tokenizer.json."""
+    return remote.read(tokenizer.url)
+
+
+def load_engine(tokenizer: SavedTokenizer, read: Callable[[SavedTokenizer], bytes] = read_json) -> Engine:
     key = tokenizer.sha256, tokenizer.fast, tokenizer.chat_format.control_tokens
     with _loading:
         if key not in _engines:
             if len(_engines) >= _KEPT:
                 _engines.clear()
                 _encoders.clear()
-            _engines[key] = Engine(remote.read(tokenizer.url).decode(), *key[1:])
+            _engines[key] = Engine(read(tokenizer).decode(), *key[1:])
         return _engines[key]
 
 
