@@ -47,7 +47,7 @@ def several(texts):
 def items_of(loader):
     """For each step, the ids of each row of each item."""
     steps = []
-    for examples, sizes in loader:
+    for examples, sizes, _ in loader:
         rows = [tuple(examples.row(index)["input_ids"].tolist()) for index in range(len(examples))]
         steps.append([tuple(rows[start:end]) for start, end in pairwise(np.cumsum([0, *sizes]))])
     return steps
