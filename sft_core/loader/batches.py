@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from sft_core.config.training import Batching
 from sft_core.data.examples import Examples
 from sft_core.data.rows import Int64
 from sft_core.images.reader import Decoded
-from sft_core.loader.cache import BlockCache, BlockRows, ExtraColumns
+from sft_core.loader.cache import BlockCache, BlockRows, ExtraColumns, Place
 from sft_core.loader.order import Sequential, Shuffled
 from sft_core.loader.records import Records
 from sft_core.store.manifest import Shard
@@ -84,9 +84,8 @@ class Batches(torch.utils.data.Dataset[Any]):
         return int(self._block_items().sum())
 
     def __getitem__(self, position: tuple[int, int]) -> Any:
-        cache, wanted = self._rows(*position)
-        sizes = [sum(len(part.rows) for part in item) for item in wanted]
-        items = Items(cache.read([part for item in wanted for part in item]), sizes)
+        cache, places, sizes = self._rows(*position)
+        items = Items(cache.read(places), sizes)
         return self.view(items) if self.view else items
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,9 +93,11 @@ class Batches(torch.utils.data.Dataset[Any]):
 
     def origins(self, epoch: int, step: int) -> list[list[str]]:
         """For each sequence of a batch, where its rows came from."""
-        cache, wanted = self._rows(epoch, step)
-        found = [cache.origins(part) for item in wanted for part in item]
-        return found if self.ordering.batching == "packing" else [[origin] for part in found for origin in part]
+        cache, places, sizes = self._rows(epoch, step)
+        origins = iter(cache.origins(places))
+        if self.ordering.batching == "packing":
+            return [list(islice(origins, size)) for size in sizes]
+        return [[origin] for origin in origins]
 
     def rows_in(self, steps: int) -> dict[str, NDArray[np.bool_]]:
         """For each block, by its checksum: which of its rows any rank reads in the first steps of the first epoch."""
@@ -105,8 +106,8 @@ class Batches(torch.utils.data.Dataset[Any]):
         of_all = replace(self, first=0, last=self.ordering.global_batch_size, _local=None)
         with contextlib.closing(of_all):
             for step in range(steps):
-                for block, rows in chain(*of_all._rows(0, step)[1]):
-                    found[blocks[block].checksum][list(rows)] = True
+                for block, row in of_all._rows(0, step)[1]:
+                    found[blocks[block].checksum][row] = True
         return found
 
     def close(self) -> None:
@@ -121,24 +122,24 @@ class Batches(torch.utils.data.Dataset[Any]):
             self._local = _Local(cache)
         return self._local
 
-    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, list[list[BlockRows]]]:
-        """The rows of each item. Only a record may have some in several blocks."""
+    def _rows(self, epoch: int, step: int) -> tuple[BlockCache, Sequence[Place], list[int]]:
+        """The rows of all items, and how many each item has."""
         local = self._opened()
         if local.epoch != epoch:
             local.epoch, local.order, local.requested = epoch, self._order(epoch, local.cache), set()
         items: Int64 = local.order.items(step, self.first, self.last)
         if self._records:
-            wanted = [self._records.rows_of(block, index) for block, index in items.tolist()]
+            places, sizes = _flattened([self._records.rows_of(block, index) for block, index in items.tolist()])
         elif self.ordering.batching == "packing":
-            wanted = [[pack] for pack in local.cache.packs(items)]
+            places, sizes = _flattened([[pack] for pack in local.cache.packs(items)])
         else:
-            wanted = [[BlockRows(block, [row])] for block, row in items.tolist()]
+            places, sizes = items.tolist(), [1] * len(items)
         for stretch in local.order.upcoming(step, self.first, self.last):
             if stretch not in local.requested:
                 local.requested.add(stretch)
                 for block in local.order.blocks_of(stretch):
                     local.cache.prefetch(self._records.blocks_for(block) if self._records else [block])
-        return local.cache, wanted
+        return local.cache, places, sizes
 
     def _order(self, epoch: int, cache: BlockCache | None) -> Shuffled | Sequential:
         ordering, counts = self.ordering, self._block_items()
@@ -154,6 +155,12 @@ class Batches(torch.utils.data.Dataset[Any]):
             return self._records.counts
         blocks = [block for shard in self.shards for block in shard.blocks]
         return np.array([b.packs if self.ordering.batching == "packing" else b.rows for b in blocks], np.int64)
+
+
+def _flattened(items: list[list[BlockRows]]) -> tuple[Sequence[Place], list[int]]:
+    """The rows of all items, and how many each has. Only a record may have some in several blocks."""
+    places = [(block, row) for item in items for block, rows in item for row in rows]
+    return places, [sum(len(rows) for _, rows in item) for item in items]
 
 
 def _keep_freed_pages() -> None:

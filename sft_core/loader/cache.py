@@ -40,6 +40,8 @@ _CHECKSUM_BYTES = 16
 _BLOCKS_IN_USE = 4 * LANES * WINDOW_BLOCKS
 """A window of at most 1.5 times the usual size in each lane, the next one too, and room to evict."""
 _THREADS = 4
+Place = Sequence[int]
+"""A block, and a row in it."""
 
 
 class BlockRows(NamedTuple):
@@ -108,18 +110,16 @@ class _Entry:
         hashes = np.array([xxh3_64_intdigest(view[a:b]) for a, b in pairwise(positions.tolist())], np.uint64)
         self._positions, self._hashes = positions.data, hashes.data  # A memoryview is quicker to index.
 
-    def read(self, column: int, row: int, stays_open: bool) -> bytes | None:
+    def read(self, column: int, row: int) -> bytes | None:
         """A cell. None if the file has been evicted or damaged since it was checked."""
         if self._descriptor is None:
             try:
                 self._descriptor = os.open(self._path, os.O_RDONLY)
             except FileNotFoundError:
                 return None
-        cell = column * self._rows + row
-        start = self._positions[cell]
-        data = os.pread(self._descriptor, self._positions[cell + 1] - start, start)
-        if not stays_open:
-            self.close()
+        cell, positions = column * self._rows + row, self._positions
+        start = positions[cell]
+        data = os.pread(self._descriptor, positions[cell + 1] - start, start)
         return data if xxh3_64_intdigest(data) == self._hashes[cell] else None
 
     def close(self) -> None:
@@ -178,24 +178,28 @@ class BlockCache:
         self._open(items[:, 0].tolist())
         return [BlockRows(block, self._entries[block].packs[index]) for block, index in items.tolist()]
 
-    def read(self, wanted: list[BlockRows]) -> Examples:
+    def read(self, places: Sequence[Place]) -> Examples:
         """With no rows, the result still has the dataset's columns."""
-        self._open(block for block, _ in wanted)
-        entry = next(iter(self._entries.values()), None) or self._load(0)
-        columns, stays_open = {}, len(self._entries) <= self._most_open
+        self._open([block for block, _ in places])
+        entries = self._entries
+        entry = next(iter(entries.values()), None) or self._load(0)
+        columns, stays_open = {}, len(entries) <= self._most_open
         for column, (name, value_type) in enumerate(entry.value_types.items()):
             cells = []
-            for block, rows in wanted:
-                for row in rows:
-                    while (cell := self._entries[block].read(column, row, stays_open)) is None:
-                        self._entries[block] = self._load(block)
-                    cells.append(cell)
+            for block, row in places:
+                while (cell := entries[block].read(column, row)) is None:
+                    entries[block] = self._load(block)
+                if not stays_open:
+                    entries[block].close()
+                cells.append(cell)
             offsets = np.array([0, *accumulate(map(len, cells))], np.int64) // value_type.itemsize
             columns[name] = Ragged(np.frombuffer(bytearray().join(cells), value_type), offsets)
         return expand(columns)
 
-    def origins(self, wanted: BlockRows) -> list[str]:
-        return list(read_block(*self._place(wanted.block), ["origin"])["origin"].take(list(wanted.rows)).to_pylist())
+    def origins(self, places: Sequence[Place]) -> list[str]:
+        blocks = {block for block, _ in places}
+        columns = {block: read_block(*self._place(block), ["origin"])["origin"] for block in blocks}
+        return [columns[block][row].as_py() for block, row in places]
 
     def _place(self, block: int) -> tuple[Store, Shard, pq.FileMetaData, int]:
         number, index = self._blocks[block]

@@ -77,14 +77,16 @@ def _padded_tokens(style: Collator, examples: Examples) -> Batch:
     bounds = list(pairwise(offsets.tolist())) or [(0, 0)]
     width = _width(style, max([end - start for start, end in bounds]))
     grids = np.empty((3, len(bounds), width), np.int64)  # As three, their pages would be mapped anew for each batch.
-    grids[0], grids[1], grids[2] = style.pad_token_id, IGNORED, 0
+    grids[0], grids[1] = style.pad_token_id, IGNORED
+    grids[2].view(np.uint8).fill(0)  # For bytes, numpy calls memset, which is quicker than its own loop.
     real = np.empty((3, len(ids)), np.int64)
     real[0], real[1], real[2] = ids, examples["labels"], 1
+    is_left, flat = style.padding_side == "left", grids.reshape(3, -1)
     for row, (start, end) in enumerate(bounds):
-        first = 0 if style.padding_side == "right" else width - (end - start)
-        grids[:, row, first : first + end - start] = real[:, start:end]
+        first = (row + 1) * width - (end - start) if is_left else row * width
+        flat[:, first : first + end - start] = real[:, start:end]
     batch = {name: torch.from_numpy(grids[n]) for n, name in enumerate(("input_ids", "labels", "attention_mask"))}
-    if style.padding_side == "left":
+    if is_left:
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
         batch["labels"][batch["position_ids"] == 0] = IGNORED  # Or a pad would learn to predict a row's first token.
     return batch

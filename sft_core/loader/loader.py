@@ -44,7 +44,11 @@ class Loader(torch.utils.data.DataLoader[Any]):
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         epoch, start, self._resume_at = self._epoch, self._resume_at, 0
         self._steps.epoch, self._steps.start, self._step = epoch, start, start
-        return self._count(super().__iter__(), epoch, start)
+        if self.num_workers or self.pin_memory:
+            return self._count(super().__iter__(), epoch, start)
+        # torch's own iterator adds a profiler's range to each batch, which takes a tenth of the time.
+        batches = (self.collate_fn([self.dataset[position]]) for (position,) in self._steps)
+        return self._count(batches, epoch, start)
 
     def _count(self, batches: Iterator[Any], epoch: int, start: int) -> Generator[Any, None, None]:
         try:

@@ -44,7 +44,7 @@ class Shuffled:
         windows = max(1, min(self._full_steps, round(len(counts) / self._lanes / WINDOW_BLOCKS)))
         self._window_steps = [number * self._full_steps // windows for number in range(windows + 1)]
         self._window = lru_cache(2 * self._lanes)(self._shuffle_window)
-        self._run = lru_cache(self._lanes)(self._sort_run)
+        self._run = lru_cache(1)(self._join_lanes)
         self._stretches = lru_cache(1)(self._list_stretches)
 
     def items(self, step: int, first: int, last: int) -> Int64:
@@ -55,12 +55,8 @@ class Shuffled:
         window = bisect_right(self._window_steps, step) - 1
         offset = step - self._window_steps[window]
         lanes = self._lanes_of(first, last)
-        if self._bucket_by is None:
-            found = [self._window(lane, window)[offset] for lane in lanes]
-        else:
-            found = [self._run(lane, window, offset // RUN_STEPS)[offset % RUN_STEPS] for lane in lanes]
         skipped = lanes[0] * self._share
-        return np.concatenate(found)[first - skipped : last - skipped]
+        return self._run(lanes, window, offset // RUN_STEPS)[offset % RUN_STEPS, first - skipped : last - skipped]
 
     def upcoming(self, step: int, first: int, last: int) -> list[tuple[int, int]]:
         """The stretches that hold this step and, from halfway through its window, the next. For `blocks_of`."""
@@ -100,10 +96,16 @@ class Shuffled:
         items = np.column_stack([np.repeat(blocks, self._counts[blocks]), np.concatenate(inside)])
         return items[start - self._starts[first] : end - self._starts[first]]
 
-    def _sort_run(self, lane: int, window: int, run: int) -> Int64:
-        """[steps, share, 2]. All lanes get one order of batches, so that no rank waits for another's long batch."""
-        assert self._bucket_by is not None
-        items = self._window(lane, window)[run * RUN_STEPS : (run + 1) * RUN_STEPS].reshape(-1, 2)
+    def _join_lanes(self, lanes: range, window: int, run: int) -> Int64:
+        """[steps, lanes * share, 2]"""
+        return np.concatenate([self._lane_run(lane, window, run) for lane in lanes], axis=1)
+
+    def _lane_run(self, lane: int, window: int, run: int) -> Int64:
+        """[steps, share, 2]. All lanes get one order of buckets, so that no rank waits for another's long batch."""
+        steps = self._window(lane, window)[run * RUN_STEPS : (run + 1) * RUN_STEPS]
+        if self._bucket_by is None:
+            return steps
+        items = steps.reshape(-1, 2)
         batches = items[np.argsort(self._bucket_by(items), kind="stable")].reshape(-1, self._share, 2)
         return batches[permutation(len(batches), self._key, "run", window, run)]
 
