@@ -1,4 +1,4 @@
-"""The median rate of three epochs of padded batches of 32: `python -m benchmarks.epochs URL sft|litdata`.
+"""Median rates of five epochs of padded batches, litData's and ours in turn: `python -m benchmarks.epochs URL`.
 
 litData's rows are converted first, which is not timed. Our first epoch fills the loader's cache, which is.
 """
@@ -22,6 +22,7 @@ def litdata_loader(url, folder):
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     import litdata
 
+    os.mkdir(folder)
     writer, number = litdata.streaming.Cache(folder, chunk_bytes="64MB"), 0
     for file in open_dataset(url).files():
         for row in zip(*pq.read_table(file, columns=COLUMNS).columns, strict=True):
@@ -44,13 +45,12 @@ def rate(make_loader):
 
 
 if __name__ == "__main__":
-    url, way = sys.argv[1:]
+    url = sys.argv[1]
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir=os.environ.get("SFT_CACHE_DIR")) as scratch:
-        make = (
-            litdata_loader(url, scratch)
-            if way == "litdata"
-            else lambda: open_dataset(url).loader("train", 32, cache_dir=scratch)
+        loaders = (
+            litdata_loader(url, f"{scratch}/litdata"),
+            lambda: open_dataset(url).loader("train", 32, cache_dir=f"{scratch}/sft"),
         )
-        rates = [rate(make) for _ in range(3)]
-    print(statistics.median(rates), rates[0])
+        theirs, ours = zip(*([rate(make) for make in loaders] for _ in range(5)), strict=True)
+    print(statistics.median(theirs), statistics.median(ours), ours[0])

@@ -68,9 +68,7 @@ def run_litdata(folder: Path, megabytes: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory(dir=folder) as out:
         url = build(chat_corpus(folder, megabytes), out).url
         command = ["env", f"PYTHONPATH={packages}{os.pathsep}{ROOT}", sys.executable, "-m", "benchmarks.epochs", url]
-        (theirs, _), (ours, first) = (
-            map(float, measure(*command, way).output.split()[-2:]) for way in ("litdata", "sft")
-        )
+        theirs, ours, first = map(float, measure(*command).output.split()[-3:])
     yield f"load {megabytes:,} MB of chat: litData {theirs:.1f} M tokens/s; sft {ours:.1f}: {ours / theirs:.1f} times"
     yield f"  The first epoch, which decodes the shards: {first:.1f}"
 

@@ -70,33 +70,37 @@ def run(folder: Path, megabytes: int, family: str) -> Iterator[str]:
 
 
 def run_script(folder: Path, megabytes: int) -> Iterator[str]:
+    """The quickest of three runs each, which alternate."""
     source, tokenizer = chat_corpus(folder, megabytes), tokenizer_path("smol")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         command = [*SFT, "prepare", source, "--tokenizer", tokenizer, "--max-length", 8192, "--direct", "--out"]
-        ours = quickest(measure(*command, f"{scratch}/{number}") for number in range(3))
-        peer = quickest(
-            measure(sys.executable, "-m", "benchmarks.peer_map", source, f"{scratch}/map{n}", tokenizer)
-            for n in range(2)
-        )
+        script = [sys.executable, "-m", "benchmarks.peer_map", source]
+        turns = [
+            (measure(*command, f"{scratch}/{turn}"), measure(*script, f"{scratch}/map{turn}", tokenizer))
+            for turn in range(3)
+        ]
+    ours, peer = map(quickest, zip(*turns, strict=True))
     yield f"prepare {megabytes:,} MB: a script with datasets.map {peer}; sft --direct {ours}"
     yield f"  {peer.seconds / ours.seconds:.1f} times as fast"
 
 
 def run_start(folder: Path, family: str) -> Iterator[str]:
-    """The quickest of five runs each, of which the first fills the caches."""
+    """The quickest of five runs each, which alternate. The first fills the caches."""
     tokenizer, code = (
         tokenizer_path(family),
         "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1])",
     )
-    options = [ROOT / "examples/chat.jsonl", "--tokenizer", tokenizer, "--template", trl_template(TEMPLATES[family])]
+    source = SHARED / "data/alpaca_en.json" if SHARED.is_dir() else ROOT / "examples/chat.jsonl"
+    options = [source, "--tokenizer", tokenizer, "--template", trl_template(TEMPLATES[family])]
     with tempfile.TemporaryDirectory(dir=folder) as out:
         commands = {
             "transformers loads it": [sys.executable, "-c", code, tokenizer],
             "sft preview": [*SFT, "preview", *options],
             "sft prepare, unchanged": [*SFT, "prepare", *options, "--out", out, "--direct"],
         }
-        runs = {name: quickest(measure(*command) for _ in range(5)) for name, command in commands.items()}
-    yield f"start with the tokenizer of {family}"
+        turns = [{name: measure(*command) for name, command in commands.items()} for _ in range(5)]
+    runs = {name: quickest(turn[name] for turn in turns) for name in commands}
+    yield f"start on {source.name} with the tokenizer of {family}"
     for name, took in runs.items():
         yield f"  {name:24}{took.seconds:.2f} s: {took.seconds / next(iter(runs.values())).seconds:.2f} of that"
 
