@@ -95,6 +95,11 @@ def _refusal(text: str) -> re.Match[str] | None:
 def _excerpt(text: str, match: re.Match[str]) -> str:
     """Secrets are masked before the text is cut, which could hide one from the mask."""
     first, start = max(0, match.start() - _MASKED_AROUND), match.start()
-    before, around = (secrets.masked(text[first:end]) for end in (start, start + _MASKED_AROUND))
+    before, around = (_masked(text[first:end]) for end in (start, start + _MASKED_AROUND))
     place = len(os.path.commonprefix([before, around]))
     return " ".join(around[max(0, place - _AROUND) : place + 2 * _AROUND].split())
+
+
+def _masked(text: str) -> str:
+    """The hint rules out nearly all texts, many times as fast as masking does."""
+    return secrets.masked(text) if compiled_hints()[1]["secret"].search(text.encode()) else text
