@@ -117,7 +117,7 @@ def test_columns_roles_prompt_and_system_map_anything_else(read):
         ({"messages": []}, "no_answer", "no answer"),
         ({"prompt": "", "completion": "a"}, "empty_prompt", "prompt is empty"),
         ({"messages": [U, A | {"content": " "}]}, "empty_answer", "message 2"),
-        ({"messages": [U | {"content": [{"type": "image_url"}]}, A]}, "unsupported_content", "image_url"),
+        ({"messages": [U | {"content": [{"type": "image_url"}]}, A]}, "unsupported_content", "no image processor"),
         ({"instruction": "q", "output": None, "text": "all"}, "missing_field", "output"),
         ({"text": ["a"]}, "invalid_field", "must be text"),
         ({"text": "\ud800"}, "invalid_encoding", "Unicode"),
