@@ -37,19 +37,19 @@ class Objects:
 
     def raw_records(self, item: Any, exactly: bool = False) -> list[Any]:
         """Each is an object or a RecordError, if there is a transform to give them to."""
-        try:
-            values = self._parse(item, exactly) if isinstance(item, bytes | str) else [item]
-        except RecordError as error:
-            error.__context__ = None  # With its traceback, it would keep the parser's frames until a collection.
-            return [error.with_traceback(None)]
+        values = self._parse(item, exactly) if isinstance(item, (bytes, str)) else [item]
+        if isinstance(values, RecordError):
+            return [values]
         if self.records and not isinstance(item, RecordError):
             values = [inner for value in values for inner in _nested(value, self.records)]
         return list(map(_as_object, values)) if self.transform else values
 
-    def _parse(self, line: bytes | str, exactly: bool) -> list[Any]:
+    def _parse(self, line: bytes | str, exactly: bool) -> list[Any] | RecordError:
         """A transform must see the right numbers at once, since it is not called again."""
         values = parse_line(line, exactly)
-        return parse_line(line, True) if self.transform and not (exactly or all(map(is_plain, values))) else values
+        if not self.transform or exactly or isinstance(values, RecordError) or all(map(is_plain, values)):
+            return values
+        return parse_line(line, True)
 
     def _all_unwrapped(self, values: list[Any]) -> list[Found]:
         if len(values) == 1 and type(values[0]) is dict and self.mapper.accepts(values[0]):

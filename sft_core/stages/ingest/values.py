@@ -86,35 +86,47 @@ EXACT = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None, stri
 
 
 def parse_exactly(data: bytes | str) -> Any:
-    text = data if isinstance(data, str) else data.decode(errors="surrogateescape")
+    value = _value_or_error(data if isinstance(data, str) else data.decode(errors="surrogateescape"))
+    if isinstance(value, RecordError):
+        raise value
+    return value
+
+
+def _value_or_error(text: str) -> Any:
     try:
         return EXACT.decode(text.strip().lstrip("\ufeff").removesuffix(","))
     except RecursionError:
-        raise too_deep() from None
+        return too_deep()
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
     except ValueError as error:
-        problem = (
-            f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
-        raise RecordError("invalid_json", f"not valid JSON ({problem}). Fix the line.") from None
+        problem = str(error)
+    return RecordError("invalid_json", f"not valid JSON ({problem}). Fix the line.")
 
 
-def parse_line(data: bytes | str, exactly: bool = False) -> list[Any]:
-    """A line holds several objects where files were joined without a line break."""
-    if not exactly:
+def parse_line(data: bytes | str, exactly: bool = False) -> list[Any] | RecordError:
+    """The values of a line, which holds several where files were joined without a line break.
+
+    An error is returned, since raising one for each line of a broken file is slow.
+    """
+    if not (exactly or _is_cut_short(data)):
         try:
             return [orjson.loads(data)]
         except orjson.JSONDecodeError:
             pass
-    text = data if isinstance(data, str) else data.decode(errors="surrogateescape")
-    try:
-        return [parse_exactly(text)]
-    except RecordError as error:
-        first_is_broken = text.startswith(("{", "[")) and _MORE_AFTER_A_VALUE not in error.detail
-        if not first_is_broken and (values := _objects_in(text)):
-            return values
-        raise
+    text = data if isinstance(data, str) else data.decode("utf-8", "surrogateescape")
+    value = _value_or_error(text)
+    if not isinstance(value, RecordError):
+        return [value]
+    first_is_broken = text.startswith(("{", "[")) and _MORE_AFTER_A_VALUE not in value.detail
+    return value if first_is_broken else _objects_in(text) or value
+
+
+def _is_cut_short(data: bytes | str) -> bool:
+    """An object that is never closed, as most broken lines are. A parser takes far longer to fail than to succeed."""
+    if isinstance(data, str) or data.endswith(b"}\n"):
+        return False
+    return data.startswith(b"{") and not data.rstrip().endswith(b"}")
 
 
 def _objects_in(text: str) -> list[Any] | None:

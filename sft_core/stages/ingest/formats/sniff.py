@@ -146,10 +146,8 @@ def _table_format(head: str, extension: str, is_header: IsHeader) -> Format | No
 
 
 def _has_several_objects(line: str) -> bool:
-    try:
-        return len(parse_line(line)) > 1
-    except RecordError:
-        return False
+    values = parse_line(line)
+    return not isinstance(values, RecordError) and len(values) > 1
 
 
 def _is_object(line: str) -> bool:

@@ -30,7 +30,6 @@ def system_and_tools(text: str) -> tuple[str, list[Any]]:
     system, _, listed = text.strip().removeprefix("SYSTEM:").strip().partition(_TOOLS_FOLLOW)
     if not listed.strip():
         return system, []
-    try:
-        return f"{system}.", parse_line(listed)
-    except RecordError:
-        raise RecordError("invalid_field", "the functions in its system prompt are not valid JSON. Fix them.") from None
+    if isinstance(tools := parse_line(listed), RecordError):
+        raise RecordError("invalid_field", "the functions in its system prompt are not valid JSON. Fix them.")
+    return f"{system}.", tools
