@@ -74,7 +74,7 @@ def test_a_tree_may_stand_at_the_top(read, wrap):
     "field", [{"image": "a.jpg"}, {"images": ["a.png"]}, {"video": "a.mp4"}, {"file_name": "a.JPG"}]
 )
 def test_a_record_with_an_image_is_never_trained_as_text(build, field):
-    with pytest.raises(SftError, match="Only text is supported") as stop:
+    with pytest.raises(SftError, match="a video or a sound" if "video" in field else "no image processor") as stop:
         build([chat("<image>\nWhat is it?", "A hat.") | field])
     assert "system" not in str(stop.value)
     assert len(build([chat("q", "a") | dict.fromkeys(field)]).rows) == 1
