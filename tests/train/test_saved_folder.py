@@ -17,6 +17,7 @@ from sft_core.train.model.build import make_trainable
 from sft_core.train.model.export import Export
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.model.spec import ModelSpec
+from sft_core.train.rounding import round_for_saving
 from tests import llama_cpp
 from tests.support import BYTES, SMOL, chat, chats
 from tests.train.families import (
@@ -70,7 +71,8 @@ def test_each_tensor_keeps_its_type(tune, base, small, usual, method):
 def test_a_change_too_small_for_the_stored_type_is_kept_on_average(tune, base, tmp_path, usual, method):
     """The oracle is the same run from the same values, stored in fp32."""
     rewrite(base, lambda all: {name: tensor.to(usual).float() for name, tensor in all.items()})
-    settings = method | {"model": base, "learning_rate": torch.finfo(usual).eps / 2000, "max_steps": 2}
+    rate = torch.finfo(usual).eps / (400 if "lora_rank" in method else 2000)  # A tenth or so of a weight's last bit.
+    settings = method | {"model": base, "learning_rate": rate, "max_steps": 2}
     before, exact = weights(base), weights(tune("exact", **settings).out)
     before = {name: tensor.clone() for name, tensor in before.items()}
     rewrite(base, lambda all: {name: tensor.to(usual) for name, tensor in all.items()})
@@ -376,3 +378,12 @@ def test_pefts_name_for_all_linear_layers_is_the_default(tune, base):
     settings = {"model": base, "lora_rank": 2, "max_steps": 1}
     named, default = tune("named", lora_targets="all-linear", **settings), tune(**settings)
     torch.testing.assert_close(weights(named.out), weights(default.out), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_for_saving_is_unbiased_and_leaves_what_fits(dtype):
+    stored = (0.02 * torch.randn(5_000_000, generator=torch.Generator().manual_seed(1))).to(dtype)
+    assert torch.equal(round_for_saving(stored.float(), dtype), stored)
+    for change in (torch.finfo(dtype).eps / 1000, -torch.finfo(dtype).eps / 1000):
+        kept = round_for_saving(stored.float() + change, dtype).double() - stored.double()
+        assert kept.mean().item() == pytest.approx(change, rel=0.02)
