@@ -101,6 +101,26 @@ def prefect_server(folder, port=None):
 
 
 @contextlib.contextmanager
+def dask_cluster(folder, names, restarts=False):
+    """Gives the address, and a worker for each name, in a folder of its own. With `restarts`, one that dies is back."""
+    address = f"tcp://127.0.0.1:{free_port()}"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    options = [*local, "--nthreads", 1, "--nanny" if restarts else "--no-nanny"]
+    # A fork server that has the imports brings a worker back at once.
+    env = {"DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "forkserver", "POLARS_MAX_THREADS": "1"}
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *command):
+            (folder / name).mkdir()
+            return stack.enter_context(running(command, folder / name / "log", env, cwd=folder / name))
+
+        start("scheduler", BIN / "dask", "scheduler", *local, "--port", address.rpartition(":")[2])
+        workers = [start(name, BIN / "dask", "worker", address, *options) for name in names]
+        wait_for(lambda: (folder / "scheduler/log").read_text().count("Register worker") == len(names), "the workers")
+        yield address, workers
+
+
+@contextlib.contextmanager
 def serving(handler):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
     server.handle_error = lambda *_: None  # Clients that hang up are expected.

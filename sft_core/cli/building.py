@@ -76,12 +76,12 @@ def preview(
 
     They are laid out as the model will see them. Nothing is written.
     """
-    from sft_core.pipeline import preview as ending
+    from sft_core.pipeline.preview import preview as first_rows
     from sft_core.pipeline.workers import skip_slow_imports
     from sft_core.report.preview import show_extent, show_preview
 
     skip_slow_imports()
-    found = ending.preview(_make_recipe(given, inputs, recipe_file, out=os.devnull), rows)
+    found = first_rows(_make_recipe(given, inputs, recipe_file, out=os.devnull), rows)
     show_preview(found, json)
     show_extent(found)
 
@@ -188,14 +188,14 @@ def export(
 
     They go to train.jsonl and val.jsonl in the folder --out, on the sides that `prepare` gives them.
     """
-    from sft_core.pipeline import export as ending
+    from sft_core.pipeline import export as output
     from sft_core.pipeline.workers import skip_slow_imports
 
     skip_slow_imports()
     recipe = _make_recipe(given, inputs, recipe_file)
-    summary = ending.export(recipe, force)
+    summary = output.export(recipe, force)
     written = f"{summary.lines['train']:,} training and {summary.lines['val']:,} validation records"
-    _show_written(summary, json, written, recipe.out, f"{recipe.out.rstrip('/')}/{ending.REJECTS}")
+    _show_written(summary, json, written, recipe.out, f"{recipe.out.rstrip('/')}/{output.REJECTS}")
 
 
 def schema() -> None:

@@ -27,7 +27,7 @@ def require_server(quiet: bool = True) -> None:
     _configure(quiet)
     if not _own_server(""):
         raise SftError(
-            "Schedules need a Prefect server. FlowRun `prefect server start`, "
+            "Schedules need a Prefect server. Run `prefect server start`, "
             "and set PREFECT_API_URL=http://127.0.0.1:4200/api."
         )
 

@@ -1,1 +1,1 @@
-"""Runs the list of stages, and knows no stage's insides. `prepare`, `preview` and `chunks` are its three endings."""
+"""Runs the list of stages, and knows no stage's insides. Its outputs are a dataset, a preview, chunks or an export."""

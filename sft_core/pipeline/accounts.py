@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 from sft_core.config.recipe import Recipe
-from sft_core.data.ledger import FLAGS_SHOWN, Ledger
+from sft_core.data.ledger import FLAGS_SHOWN
 from sft_core.errors import SftError
 from sft_core.escapes import escaped
-from sft_core.pipeline.encoded import EncodedPartition
+from sft_core.pipeline.encoded import findings
 from sft_core.pipeline.rejects import Tally
 from sft_core.pipeline.selection import Selection
 from sft_core.pipeline.setup import Setup
@@ -52,7 +52,7 @@ def check_rejects(setup: Setup, selection: Selection, ledger: Tally, latest: Man
             raise _too_many(own, read, path, limit)
     if latest:
         _check_new_files(selection, all_faults, {file.path for file in latest.inputs}, limit)
-    if not len(selection.records):
+    if not selection.records.count():
         problem = f"The settings keep none of the {records_read(selection):,} records, so nothing was published."
         raise SftError("\n".join([problem, *describe_faults(ledger.where(lambda kind: kind.whole))]))
 
@@ -102,12 +102,12 @@ def records_read(selection: Selection, source: int | None = None) -> int:
 
 def record_counts(selection: Selection, ledger: Tally, source: int | None = None) -> RecordCounts:
     """Of one source, or of all."""
-    kept = len(selection.records) if source is None else (selection.records["source"] == source).sum()
+    kept = selection.records.count(source)
     own = _of_source(ledger, source)
     rejected = dict(sorted(own.where(lambda kind: kind.whole).by_reason().items()))
     dropped_parts = dict(sorted(own.where(lambda kind: not kind.whole).by_reason().items()))
     counts = RecordCounts(
-        read=records_read(selection, source), kept=int(kept), rejected=rejected, dropped_parts=dropped_parts
+        read=records_read(selection, source), kept=kept, rejected=rejected, dropped_parts=dropped_parts
     )
     if counts.read != counts.kept + sum(rejected.values()):
         raise AssertionError(f"The counts do not balance, which is a fault in sft-core: {counts}")
@@ -141,7 +141,6 @@ def count(setup: Setup, selection: Selection, ledger: Tally, splits: list[Splits
         splits=totals,
         sources=sources,
         stages=[*stages, StageCounts(name="shard", rows_in=rows, rows_out=rows)],
-        seams=sum(int(partition.keys["seams"].sum()) for partition in selection.partitions),
         warnings=warnings(setup, selection, ledger, with_values=False) + _empty_splits(totals, setup.recipe),
         **selection.build.counts,
     )
@@ -176,15 +175,6 @@ def _repaired(selection: Selection, source: int) -> Iterator[RepairedDocument]:
     for partition in selection.partitions:
         if partition.source == source and (repair := partition.entry.ledger.repair):
             yield RepairedDocument(origin=f"{partition.file}:{partition.lines_before + repair.line}", rows=repair.rows)
-
-
-def findings(partitions: list[EncodedPartition], source: int | None = None) -> Ledger:
-    """What the record stages noted of one source or of all, apart from the losses."""
-    total = Ledger()
-    for partition in partitions:
-        if source in (None, partition.source):
-            total.add(partition.entry.ledger)
-    return total
 
 
 def _empty_splits(totals: Splits, recipe: Recipe) -> list[str]:

@@ -7,6 +7,7 @@ so adding or replacing an image changes one or two archives, and versions share 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,12 @@ from sft_core.data.images import ARCHIVE, HASH, OFFSET, archive_path, as_keys, a
 from sft_core.images.decoding import media_type
 from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.image_cache import ImageSource, read_sources, waiting_key
-from sft_core.pipeline.selection import Selection
+from sft_core.pipeline.selection import Selection, keys_by_partition
+from sft_core.stages.frames import Part
 from sft_core.stages.shard import Slice
 from sft_core.store import remote
 from sft_core.store.archives import ArchiveNote, offsets_in_archive, serialize
-from sft_core.store.cache import StaleCacheError, entry_path, read_json, remove_keys, write_json
+from sft_core.store.cache import StaleCacheError, entry_path, read_images, read_json, remove_keys, write_json
 from sft_core.store.manifest import File, ImageCounts
 from sft_core.store.storage import Store
 
@@ -101,16 +103,25 @@ def write_archive(job: ArchiveJob) -> File | None:
 
 
 def _kept_images(store: Store, selection: Selection) -> Iterator[tuple[EncodedPartition, _Member]]:
-    seen, kept = set[str](), selection.records["id"].to_numpy()
-    for partition in selection.partitions:
-        if partition.images:
-            first, sources = partition.records_before, read_sources(store, partition.entry.image_sources)
-            own = kept[slice(*np.searchsorted(kept, [first, first + partition.entry.ledger.read]))]
-            rows = np.flatnonzero(np.isin(partition.keys["number"].to_numpy(), own - first))
-            for name in as_keys(partition.images.take(rows).values[:, HASH]):
-                if name not in seen:
-                    seen.add(name)
-                    yield partition, _Member(sources[name], partition.key, partition.access)
+    seen = set[str]()
+    if not any(partition.entry.image_sources for partition in selection.partitions):
+        return
+    found = chain.from_iterable(selection.map_parts(_hashes_of_kept))
+    for partition, hashes in zip(selection.partitions, found, strict=True):
+        sources = read_sources(store, partition.entry.image_sources) if hashes else {}
+        for name in hashes:
+            if name not in seen:
+                seen.add(name)
+                yield partition, _Member(sources[name], partition.key, partition.access)
+
+
+def _hashes_of_kept(part: Part, partitions: list[EncodedPartition]) -> list[list[str]]:
+    """For each partition, the hashes of the images in its kept records."""
+    store, kept, found = Store(part.scratch.out), part.records()["id"].to_numpy(), []
+    for partition, keys in zip(partitions, keys_by_partition(part, partitions), strict=True):
+        images, rows = read_images(store, partition.entry), np.flatnonzero(np.isin(keys["id"].to_numpy(), kept))
+        found.append(list(as_keys(images.take(rows).values[:, HASH])) if images else [])
+    return found
 
 
 def _cut(images: Iterator[tuple[EncodedPartition, _Member]]) -> Iterator[list[_Member]]:

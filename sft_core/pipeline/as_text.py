@@ -1,9 +1,9 @@
-"""What the endings that write records as text share: all stages run with a temporary cache, which carries that text."""
+"""What the outputs that write records as text share: all stages run with a temporary cache, which carries that text."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from sft_core.errors import SftError
 from sft_core.pipeline import workers
 from sft_core.pipeline.inputs import Start, list_inputs
 from sft_core.pipeline.plan import Plan
-from sft_core.pipeline.prepare import encode
+from sft_core.pipeline.prepare import selecting
 from sft_core.pipeline.rejects import Tally, write_ledger
-from sft_core.pipeline.selection import Selection, chosen_rows, select
+from sft_core.pipeline.selection import Selection
+from sft_core.pipeline.slices import chosen_rows
 from sft_core.pipeline.stage_list import STAGES
 from sft_core.stages.base import RecordStage
 from sft_core.stages.encode import Encode
@@ -57,9 +58,8 @@ class Kept:
 
     def _rows(self, val: bool) -> Iterator[tuple[bytes | None, str, int, int, bool]]:
         build = self.selection.build
-        whole = replace(self.selection, build=replace(build, trained_targets=NONE))
-        for source in range(len(self.plan.setup.sources)):
-            for piece in chosen_rows(whole, source, val):
+        for sides in chosen_rows(self.selection, trained=NONE):
+            for piece in sides["val" if val else "train"]:
                 for table in read_slice(self.plan.setup.store, piece):
                     shared = count_shared(table["targets"].combine_chunks(), build.trained_targets if val else NONE)
                     columns = [table[name].to_pylist() for name in ("json", "origin", "group")]
@@ -86,12 +86,10 @@ def kept_as_text(
             raise SftError(f"{overwritten[0]} is one of the inputs. Give --out another name.")
         if not force:
             outputs.claim(out, names, receipt=receipt)
-        plan, partitions = encode(inputs)
         files = {name: Path(scratch, f"output-{number}") for number, name in enumerate(names)}
-        with workers.skipped_if(plan.is_small):
-            selection = select(plan, partitions)
-        ledger = write_ledger(plan.setup.store, selection, files[names[-1]])
-        yield Kept(plan, selection, ledger, files)
+        with selecting(inputs) as (plan, selection):
+            ledger = write_ledger(selection, files[names[-1]])
+            yield Kept(plan, selection, ledger, files)
         if not len(ledger):
             del files[names[-1]]
             out.remove([names[-1]])

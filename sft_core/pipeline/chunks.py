@@ -1,4 +1,4 @@
-"""The ending of `sft chunk`: the chunks of the documents that are kept go to one JSON Lines file, as text."""
+"""The output of `sft chunk`: the chunks of the documents that are kept go to one JSON Lines file, as text."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -78,7 +78,7 @@ def _without_sides_and_weights(recipe: Recipe) -> Recipe:
 
 def _check_rejects(kept: Kept) -> None:
     faults, read = accounts.faults(kept.plan.setup, kept.ledger), accounts.records_read(kept.selection)
-    if not len(kept.selection.records) or faults.records_lost > kept.plan.setup.recipe.max_reject_fraction * read:
+    if not kept.selection.records.count() or faults.records_lost > kept.plan.setup.recipe.max_reject_fraction * read:
         rejects = faults if len(faults) else kept.ledger
         problem = f"{rejects.records_lost:,.0f} of {read:,} records were lost, so nothing was written."
         remedy = "Give it parallel text with src and trg, or raise --max-reject-fraction."

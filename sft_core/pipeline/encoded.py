@@ -1,19 +1,19 @@
-"""The encoded partitions of a build, as the driver sees them: keys and counts, and never a token."""
+"""The encoded partitions of a build as the driver sees them, and the review of what their stages noted."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import polars as pl
-
-from sft_core.data.examples import Ragged
+from sft_core.data.ledger import Ledger
+from sft_core.pipeline.inputs import Inputs
 from sft_core.pipeline.plan import IO_THREADS, Plan
-from sft_core.store.cache import CacheEntry, read_entry, read_images, read_table
+from sft_core.store.cache import CacheEntry, read_entry
 from sft_core.store.remote import Access
-from sft_core.store.storage import Store
 
 
 @dataclass(frozen=True)
 class EncodedPartition:
+    """A partition's counts, and where its rows are cached. It holds nothing by row."""
+
     source: int
     file: str
     lines_before: int
@@ -27,21 +27,44 @@ class EncodedPartition:
     words_key: str | None
     access: Access
     entry: CacheEntry
-    keys: pl.DataFrame
-    images: Ragged | None
-    """Those of each row. None if no row has any."""
+
+    @property
+    def size(self) -> int:
+        """Its records or its rows, whichever are more."""
+        return max(self.entry.ledger.read, sum(batch.rows for batch in self.entry.batches))
 
 
-def read_partitions(plan: Plan) -> list[EncodedPartition]:
+def review(inputs: Inputs, plan: Plan) -> tuple[list[EncodedPartition], Inputs | None]:
+    """Let the record stages judge the evidence of each whole source. Raises AmbiguousError where no reading is sure.
+
+    Returns the partitions, and the inputs to plan again if a source is to be read in another way.
+    """
+    partitions = _read_partitions(plan)
+    sources = [source.revised(findings(partitions, number)) for number, source in enumerate(inputs.setup.sources)]
+    if all(new is old for new, old in zip(sources, inputs.setup.sources, strict=True)):
+        return partitions, None
+    return partitions, replace(inputs, setup=replace(inputs.setup, sources=sources))
+
+
+def findings(partitions: list[EncodedPartition], source: int | None = None) -> Ledger:
+    """What the record stages noted of one source or of all, apart from the losses."""
+    total = Ledger()
+    for partition in partitions:
+        if source in (None, partition.source):
+            total.add(partition.entry.ledger)
+    return total
+
+
+def _read_partitions(plan: Plan) -> list[EncodedPartition]:
     fresh = {partition.key for workload in plan.workloads for partition in workload.partitions}
     keys = [str(partition.key) for planned in plan.files for partition in planned.partitions]
     found, records = [], 0
     with ThreadPoolExecutor(IO_THREADS) as threads:
-        loaded = threads.map(lambda key: _load(plan.setup.store, key), keys)
+        loaded = threads.map(lambda key: read_entry(plan.setup.store, key, CacheEntry), keys)
         for planned in plan.files:
             lines = 0
             for partition in planned.partitions:
-                entry, row_keys, images = next(loaded)
+                entry = next(loaded)
                 encoded = EncodedPartition(
                     source=planned.source,
                     file=planned.file.name,
@@ -53,15 +76,8 @@ def read_partitions(plan: Plan) -> list[EncodedPartition]:
                     words_key=partition.words_key,
                     access=planned.file.access,
                     entry=entry,
-                    keys=row_keys,
-                    images=images,
                 )
                 found.append(encoded)
                 lines += entry.ledger.lines
                 records += entry.ledger.read
     return found
-
-
-def _load(store: Store, key: str) -> tuple[CacheEntry, pl.DataFrame, Ragged | None]:
-    entry = read_entry(store, key, CacheEntry)
-    return entry, pl.DataFrame(read_table(store, entry.keys)), read_images(store, entry)

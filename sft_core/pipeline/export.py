@@ -1,4 +1,4 @@
-"""The ending of `sft export`: the kept records go to train.jsonl and val.jsonl."""
+"""The output of `sft export`: the kept records go to train.jsonl and val.jsonl."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from sft_core.errors import SftError
 from sft_core.images.decoding import data_url
 from sft_core.pipeline import accounts
 from sft_core.pipeline.as_text import Kept, KeptRecord, kept_as_text
+from sft_core.pipeline.encoded import findings
 from sft_core.pipeline.export_forms import WEIGHT_COLUMN, AsJson, dumps
 from sft_core.pipeline.image_cache import read_sources
 from sft_core.store.manifest import RecordCounts
@@ -32,7 +33,7 @@ def export(recipe: Recipe, force: bool = False) -> ExportSummary:
     lines = dict.fromkeys(_FILES, 0)
     with kept_as_text(recipe, AsJson, Store(recipe.out), [*_FILES.values(), REJECTS], force) as kept:
         accounts.check_rejects(kept.plan.setup, kept.selection, kept.ledger)
-        has_weight_column = bool(accounts.findings(kept.selection.partitions).counts[WEIGHT_COLUMN])
+        has_weight_column = bool(findings(kept.selection.partitions).counts[WEIGHT_COLUMN])
         with_images = _image_filler(kept)
         for side, name in _FILES.items():
             with kept.files[name].open("wb") as file:

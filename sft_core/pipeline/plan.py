@@ -5,12 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-import tenacity
-
 from sft_core import progress
 from sft_core.data.hashing import key_of
 from sft_core.pipeline import inputs as cutting
-from sft_core.pipeline import workers
+from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.image_cache import has_same_images
 from sft_core.pipeline.inputs import CutFile, Inputs
 from sft_core.pipeline.partition import Partition, Workload, hash_of_output, up_to_words
@@ -18,19 +16,12 @@ from sft_core.pipeline.setup import Setup
 from sft_core.pipeline.stage_list import cache_key
 from sft_core.stages.base import RecordStage
 from sft_core.stages.ingest.files.inputs import InputFile, Piece
-from sft_core.store.cache import CacheEntry, PartitionEntry, StaleCacheError, WordsEntry, entry_path, read_json
+from sft_core.store.cache import CacheEntry, PartitionEntry, WordsEntry, entry_path, read_json
 from sft_core.store.storage import Store
 
 SMALL_BYTES = 2 << 20
 FILES_PER_WORKLOAD = 200
 IO_THREADS = 16
-
-replanning = tenacity.retry(
-    retry=tenacity.retry_if_exception_type((StaleCacheError, FileNotFoundError)),
-    stop=tenacity.stop_after_attempt(5),
-    reraise=True,
-)
-"""Starts a build over when a file that it stored is damaged, or has been collected while it was paused."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +89,7 @@ def _plan_source(files: list[CutFile], stages: list[RecordStage], needs_words: b
 def _outputs_of_users_stages(files: list[CutFile], stages: list[RecordStage]) -> list[str]:
     """A stage from outside the package may read anything. So it runs in every build, and its output is in the keys."""
     last = max((n for n, stage in enumerate(stages, 1) if not stage.__module__.startswith("sft_core.")), default=0)
-    return (
-        workers.map_all(partial(hash_of_output, stages[:last]), map(_in_one_go, files)) if last else [""] * len(files)
-    )
+    return Executor().map(partial(hash_of_output, stages[:last]), map(_in_one_go, files)) if last else [""] * len(files)
 
 
 def _not_cached(store: Store, partitions: list[Partition], rebuild: bool) -> list[Partition]:

@@ -1,30 +1,35 @@
-"""The ending that publishes a dataset, without Prefect. `flows/prepare.py` takes the same steps as tasks."""
+"""The steps of a build, in order. `prepare`, the Prefect flow, `sft chunk` and `sft export` all run this one list."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
 from sft_core.config.recipe import Recipe
 from sft_core.pipeline import workers
 from sft_core.pipeline.archives import write_archive
-from sft_core.pipeline.encoded import EncodedPartition
+from sft_core.pipeline.encoded import review
+from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.inputs import Inputs, Start, list_inputs
 from sft_core.pipeline.partition import Workload, encode_partitions
-from sft_core.pipeline.plan import Plan, make_plan, replanning
+from sft_core.pipeline.plan import Plan, make_plan
 from sft_core.pipeline.publish import Summary, draft_version, end_dry_run, publish
-from sft_core.pipeline.review import review
-from sft_core.pipeline.selection import select
+from sft_core.pipeline.selection import Selection, read_keys, run_frame_stage, scratch_for
+from sft_core.pipeline.setup import Setup
 from sft_core.pipeline.spools import spooling, write_spool
 from sft_core.pipeline.stage_list import STAGES, StageList
 from sft_core.pipeline.transforms import transform_partitions, transforming
 from sft_core.stages.encode.tokenizer import warm_up
 from sft_core.stages.shard import write_shard
+from sft_core.store.cache import StaleCacheError
 from sft_core.store.lease import lease
 from sft_core.store.outputs import claim_dataset
 from sft_core.store.storage import Store
 
 T = TypeVar("T")
+_RESTARTS = 4
+_LOCAL = Executor()
 
 
 def prepare(recipe: Recipe, *, dry_run: bool = False, force: bool = False, rebuild: bool = False) -> Summary:
@@ -41,43 +46,63 @@ def prepare(recipe: Recipe, *, dry_run: bool = False, force: bool = False, rebui
 
 
 def build(
-    recipe: Recipe, stages: StageList = STAGES, dry_run: bool = False, force: bool = False, rebuild: bool = False
+    recipe: Recipe,
+    stages: StageList = STAGES,
+    dry_run: bool = False,
+    force: bool = False,
+    rebuild: bool = False,
+    executor: Executor = _LOCAL,
 ) -> Summary:
+    """Run all steps. A build starts over if a file that it stored is damaged, or was collected while it was paused."""
     store = Store(recipe.out)
     start = Start.now(store)
     claim_dataset(store)
 
-    @replanning
     def attempt() -> Summary:
         with lease(store, "build"):
-            plan, partitions = encode(list_inputs(recipe, store, start, stages, rebuild))
+            inputs = executor.run("inputs", list_inputs, recipe, store, start, stages, rebuild)
+            with selecting(inputs, executor) as (plan, selection):
+                draft = executor.run("draft", draft_version, plan, selection)
+            if dry_run:
+                return executor.run("dry-run", end_dry_run, plan, draft)
             with workers.skipped_if(plan.is_small):
-                draft = draft_version(plan, select(plan, partitions))
-                if dry_run:
-                    return end_dry_run(plan, draft)
-                archived = workers.map_all(write_archive, draft.archives.jobs)
-                return publish(plan, draft, workers.map_all(write_shard, draft.shards), archived, force)
+                archived = executor.map(write_archive, draft.archives.jobs, "archive")
+                written = executor.map(write_shard, draft.shards, "shard")
+            return executor.run("publish", publish, plan, draft, written, archived, force)
 
+    for _ in range(_RESTARTS):
+        with contextlib.suppress(StaleCacheError, FileNotFoundError):
+            return attempt()
     return attempt()
 
 
-def encode(inputs: Inputs) -> tuple[Plan, list[EncodedPartition]]:
-    """From the files to rows in the cache."""
-    setup = inputs.setup
+@contextlib.contextmanager
+def selecting(inputs: Inputs, executor: Executor = _LOCAL) -> Iterator[tuple[Plan, Selection]]:
+    """Run the steps from the files to the records that are kept. The selection can be read until the block ends."""
+    over_files = partial(_map_over_files, executor, inputs.setup)
 
-    def run(function: Callable[[Workload], T], workloads: list[Workload]) -> list[T]:
-        with spooling(setup.store, workloads, partial(workers.submit, write_spool)) as ready:
-            # The other workers would stand idle until a large file's first part is there.
-            for _ in range(min(len(workloads), setup.recipe.workers or workers.default_count()) - 1):
-                workers.submit(warm_up, setup.saved_tokenizer)
-            return workers.map_all(function, ready)
-
-    with transforming(inputs, partial(run, transform_partitions)) as transformed:
+    # The users' transforms, and then the record stages, fused over each partition. Rows go to the cache.
+    with transforming(inputs, partial(over_files, "transform", transform_partitions)) as transformed:
         pending: Inputs | None = transformed
-        while pending:
-            plan = make_plan(pending)
+        while pending:  # Again only if the evidence of a whole source changes how it is read.
+            plan = executor.run("plan", make_plan, pending)
             with workers.skipped_if(plan.is_small):
-                run(encode_partitions, plan.workloads)
-            reviewed = review(pending, plan)
-            pending = reviewed.revised
-    return plan, reviewed.partitions
+                over_files("encode", encode_partitions, plan.workloads)
+            partitions, pending = executor.run("review", review, pending, plan)
+
+    # The frame stages, one after another. Each maps over the keys of the records, by part or by hash bucket.
+    with workers.skipped_if(plan.is_small), scratch_for(plan, partitions, executor) as scratch:
+        selection = executor.run("keys", read_keys, plan, partitions, scratch, executor)
+        for stage in plan.setup.frame_stages:
+            selection = executor.run(stage.name, run_frame_stage, stage, selection)
+        yield plan, selection
+
+
+def _map_over_files(
+    executor: Executor, setup: Setup, step: str, function: Callable[[Workload], T], workloads: list[Workload]
+) -> list[T]:
+    with spooling(setup.store, workloads, partial(executor.submit, write_spool, step="spool")) as ready:
+        # The other workers would stand idle until a large file's first part is there.
+        idle = min(len(workloads), setup.recipe.workers or workers.default_count()) - 1
+        executor.warm_up(warm_up, setup.saved_tokenizer, idle)
+        return executor.map(function, ready, step)

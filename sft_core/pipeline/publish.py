@@ -19,7 +19,8 @@ from sft_core.pipeline import accounts, gates
 from sft_core.pipeline.archives import Archives
 from sft_core.pipeline.plan import IO_THREADS, Plan
 from sft_core.pipeline.rejects import Tally, store_ledger, write_ledger
-from sft_core.pipeline.selection import Selection, chosen_rows
+from sft_core.pipeline.selection import Selection
+from sft_core.pipeline.slices import chosen_rows
 from sft_core.pipeline.transforms import advice_on_slow_transforms
 from sft_core.stages.shard import ShardJob, Slice, Written, plan_shards
 from sft_core.store import versions
@@ -89,7 +90,7 @@ def draft_version(plan: Plan, selection: Selection) -> Draft:
     keys = [key for planned in plan.files for partition in planned.partitions for key in partition.cache_keys]
     write_json(store, LAST_PARTITIONS, LastPartitions(keys=[*keys, *plan.inputs.transform_keys]))
     with tempfile.TemporaryDirectory() as scratch:
-        tally = write_ledger(store, selection, Path(scratch, "ledger"))
+        tally = write_ledger(selection, Path(scratch, "ledger"))
         rejects = store_ledger(store, Path(scratch, "ledger"))
     ledger = StoredLedger(rejects=rejects, sources=accounts.lines_of_sources(setup, tally))
     latest = read_if_whole(store, manifest_path(plan.previous), Manifest) if plan.previous else None
@@ -109,8 +110,8 @@ def _draft(plan: Plan, selection: Selection, tally: Tally, ledger: StoredLedger)
     if archives.jobs and "images" in setup.recipe.keep:
         raise SftError('keep: the shards have "images" of their own. Copy yours to another name in a transform.')
     chosen = [
-        {side: list(map(archives.placed, chosen_rows(selection, number, side == "val"))) for side in ("train", "val")}
-        for number in range(len(setup.sources))
+        {side: list(map(archives.placed, slices)) for side, slices in sides.items()}
+        for sides in chosen_rows(selection, selection.build.trained_targets)
     ]
     splits = [{side: SplitCounts.total([p.counts for p in slices]) for side, slices in s.items()} for s in chosen]
     columns = _optional_columns([piece for sides in chosen for slices in sides.values() for piece in slices])

@@ -1,14 +1,17 @@
-"""Writes the ledger of a build, a batch at a time, and keeps only a tally of it."""
+"""The ledger of a build: workers write the lines of each part, and the driver joins them and keeps only a tally."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
+from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.selection import Selection
+from sft_core.stages.frames import Part
+from sft_core.stages.tables import Stored
 from sft_core.store import remote
 from sft_core.store.cache import read_table
 from sft_core.store.ledgers import problem_of
@@ -39,6 +42,15 @@ class Tally:
     def __len__(self) -> int:
         return self.counts.total()
 
+    def add(self, kind: LossKind, count: int, share: float, examples: Iterable[tuple[str, str]]) -> None:
+        """Count later losses of one kind. An example is a detail and its origin."""
+        self.counts[kind] += count
+        self.shares[kind] = self.shares.get(kind, 0.0) + share
+        own = self.examples.setdefault(kind, {})
+        for detail, origin in examples:
+            if len(own) < EXAMPLES:
+                own.setdefault(detail, origin)
+
     def where(self, holds: Callable[[LossKind], bool]) -> "Tally":
         counts = Counter({kind: count for kind, count in self.counts.items() if holds(kind)})
         return Tally(counts, self.examples, self.shares)
@@ -62,30 +74,19 @@ class Tally:
         return list(found.items())[:EXAMPLES]
 
 
-def write_ledger(store: Store, selection: Selection, path: Path) -> Tally:
-    """Every loss in input order. Parts of a record that was rejected later are left out."""
-    tally, is_kept = Tally(), pl.col("id").is_in(selection.records["id"].implode())
-
-    def write(losses: pl.DataFrame) -> None:
-        losses = losses if losses["whole"].all() else losses.filter(pl.col("whole") | is_kept)
-        losses = losses.with_columns(origin=pl.format("{}:{}", "file", "line"))
-        lines = losses.select("origin", "reason", "detail").write_ndjson().encode()
-        remote.attempt(str(path), lambda *_: file.write(lines))
-        for key, own in losses.group_by(LossKind._fields, maintain_order=True):
-            kind = LossKind(*key)
-            tally.counts[kind] += len(own)
-            tally.shares[kind] = tally.shares.get(kind, 0.0) + float(own["share"].sum())
-            examples = tally.examples.setdefault(kind, {})
-            for detail, origin in own.unique("detail", keep="first", maintain_order=True)["detail", "origin"][
-                :EXAMPLES
-            ].rows():
-                if len(examples) < EXAMPLES:
-                    examples.setdefault(detail, origin)
-
+def write_ledger(selection: Selection, path: Path) -> Tally:
+    """Write every loss in input order. What was dropped from a record that was rejected later is left out."""
+    tally = Tally()
     with path.open("wb") as file:
-        for losses in _in_order(store, selection):
-            for batch in losses.iter_slices(_BATCH_LINES):
-                write(batch)
+
+        def write(lines: bytes) -> None:
+            remote.attempt(str(path), lambda *_: file.write(lines))
+
+        for own, batches in selection.map_parts(_lines_of_part):
+            for kind, count in own.counts.items():
+                tally.add(kind, count, own.shares[kind], own.examples[kind].items())
+            for batch in batches:
+                write(selection.records.scratch.get(batch).item())
     return tally
 
 
@@ -97,21 +98,47 @@ def store_ledger(store: Store, path: Path) -> File:
     return file
 
 
-def _in_order(store: Store, selection: Selection) -> Iterator[pl.DataFrame]:
-    later = selection.losses.sort("id", maintain_order=True)
-    for partition in selection.partitions:
+def _lines_of_part(part: Part, partitions: list[EncodedPartition]) -> tuple[Tally, list[Stored]]:
+    """Its tally, and its lines of JSON in batches."""
+    tally, batches = Tally(), list[Stored]()
+    if not part.losses and not any(partition.entry.losses for partition in partitions):
+        return tally, batches
+    is_kept = pl.col("id").is_in(part.records()["id"].implode())
+    for losses in _in_batches(_in_order(part, partitions)):
+        losses = losses if losses["whole"].all() else losses.filter(pl.col("whole") | is_kept)
+        losses = losses.with_columns(origin=pl.format("{}:{}", "file", "line"))
+        lines = losses.select("origin", "reason", "detail").write_ndjson().encode()
+        batches += part.scratch.put([pl.DataFrame({"lines": [lines]})])
+        for key, own in losses.group_by(LossKind._fields, maintain_order=True):
+            examples = own.unique("detail", keep="first", maintain_order=True)["detail", "origin"].head(EXAMPLES)
+            tally.add(LossKind(*key), len(own), float(own["share"].sum()), examples.rows())
+    return tally, batches
+
+
+def _in_batches(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    waiting = list[pl.DataFrame]()
+    for frame in frames:
+        waiting.append(frame)
+        if sum(map(len, waiting)) >= _BATCH_LINES:
+            yield pl.concat(waiting)
+            waiting = []
+    if waiting:
+        yield pl.concat(waiting)
+
+
+def _in_order(part: Part, partitions: list[EncodedPartition]) -> Iterator[pl.DataFrame]:
+    """The losses of the record stages, which are cached, merged with those of the frame stages."""
+    store, later = Store(part.scratch.out), part.rejected().sort("id").with_columns(whole=True, share=1.0)
+    for partition in partitions:
+        place = {"source": pl.lit(partition.source, pl.UInt32), "file": pl.lit(partition.file)}
         for blob in partition.entry.losses:
-            losses = pl.DataFrame(read_table(store, blob)).select(
+            losses = pl.DataFrame(read_table(store, blob)).with_columns(
                 id=pl.col("number").cast(pl.Int64) + partition.records_before,
-                source=pl.lit(partition.source, pl.UInt32),
-                file=pl.lit(partition.file),
                 line=pl.col("line") + partition.lines_before,
-                reason="reason",
-                detail="detail",
-                whole="whole",
-                share="share",
             )
             due = later["id"].search_sorted(int(losses["id"].to_numpy().max()), "right")
-            yield pl.concat([losses, later[:due]]).sort("id", maintain_order=True)
+            yield pl.concat([losses[later.columns], later[:due]]).sort("id", maintain_order=True).with_columns(**place)
             later = later[due:]
-    yield later
+        if due := later["id"].search_sorted(partition.records_before + partition.entry.ledger.read, "left"):
+            yield later[:due].with_columns(**place)
+            later = later[due:]

@@ -1,181 +1,169 @@
 """Runs the frame stages: which records are kept, on which side, and how often."""
 
-import dataclasses
+import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from sft_core.data.hashing import checksum
-from sft_core.data.rows import Int32, offsets_of
-from sft_core.data.targets import count_shared, tokens_of_first
+from sft_core.data.rows import offsets_of
+from sft_core.errors import SftError
 from sft_core.pipeline.contents import CachedContents
 from sft_core.pipeline.encoded import EncodedPartition
-from sft_core.pipeline.plan import Plan
-from sft_core.stages.frames import Build, FrameStage
-from sft_core.stages.shard import Slice
-from sft_core.store.cache import CachedBatch
-from sft_core.store.manifest import SplitCounts, TimedStage
-from sft_core.store.row_hashes import NONE
+from sft_core.pipeline.executor import Executor
+from sft_core.pipeline.plan import IO_THREADS, Plan
+from sft_core.stages.frames import Build, CachedWords, FrameStage, Origins, Part, Records, sizes_of
+from sft_core.stages.tables import Scratch, map_inline
+from sft_core.store.cache import key_of_file, read_images, read_table
+from sft_core.store.manifest import TimedStage
+from sft_core.store.storage import Store
 
-_SIZES = ("length", "trained", "rejected_length", "rejected_trained", "desirable", "weighted")
-LOSS = {
-    "id": pl.Int64,
-    "source": pl.UInt32,
-    "file": pl.String,
-    "line": pl.Int64,
-    "reason": pl.String,
-    "detail": pl.String,
-    "whole": pl.Boolean,
-    "share": pl.Float64,
-}
+T = TypeVar("T")
+DRIVER_RECORDS = 200_000
+"""Up to so many, the driver holds the keys and works on them itself, which is quicker than storing any table."""
+PART_RECORDS = 100_000
+_PART_BYTES = 16 << 20
+"""Of tokens. With long records, this keeps the work on their words spread over the workers."""
+_REMOVALS_PER_TASK = 64
+_OF_RECORDS = ("content_hash_hi", "content_hash_lo", "group", "prompt_hash", "messages_hash", "prefix_hashes", "pin")
+_ONLY_OF_RECORDS = [name for name in _OF_RECORDS if name != "group"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Selection:
-    partitions: list[EncodedPartition]
-    records: pl.DataFrame
-    """Those that are kept so far. `FrameStage.run` lists the columns, and `id` counts all records in input order."""
-    losses: pl.DataFrame
-    """Those of the frame stages. The record stages' stay in the cache."""
+    by_part: list[list[EncodedPartition]]
+    records: Records
     stages: list[TimedStage]
     build: Build
 
+    @property
+    def partitions(self) -> list[EncodedPartition]:
+        return [partition for own in self.by_part for partition in own]
 
-def select(plan: Plan, partitions: list[EncodedPartition]) -> Selection:
-    selection = read_keys(plan, partitions)
-    for stage in plan.setup.frame_stages:
-        selection = run_frame_stage(stage, selection)
-    return selection
+    def map_parts(self, function: Callable[[Part, list[EncodedPartition]], T]) -> list[T]:
+        """Return the function's result for each part and its partitions."""
+        tasks = zip(self.records.parts, self.by_part, strict=True)
+        return self.records.map_light(lambda task: function(*task), tasks)
 
 
-def read_keys(plan: Plan, partitions: list[EncodedPartition]) -> Selection:
-    """Every record that gave a row, once, on the training side."""
-    setup = plan.setup
-    contents = CachedContents(setup.store.root, f"tokenizers/{setup.tokenizer.key}/tokenizer.json", partitions)
-    records, rows = _records_and_rows(partitions)
-    short_answers = rows.select("id", "question", "answer").filter(pl.col("question") != 0)
-    names = [source.name for source in setup.sources]
-    build = Build(contents, names, rows.select("targets", "id"), short_answers, _images(partitions))
-    return Selection(partitions, records, pl.DataFrame(schema=LOSS), _stages(partitions), build)
+@contextlib.contextmanager
+def scratch_for(plan: Plan, partitions: list[EncodedPartition], executor: Executor) -> Iterator[Scratch]:
+    """Give the frame stages a place for their tables. What a killed build leaves there, `sft gc` removes."""
+    store = plan.setup.store
+    if sum(partition.size for partition in partitions) <= DRIVER_RECORDS:
+        yield Scratch(store.root, None)
+        return
+    key = uuid.uuid4().hex
+
+    def files() -> list[str]:
+        return [name for name in store.list("cache") if key_of_file(name) == key]
+
+    try:
+        yield Scratch(store.root, key)
+        names = files()
+        batches = [names[first : first + _REMOVALS_PER_TASK] for first in range(0, len(names), _REMOVALS_PER_TASK)]
+        with contextlib.suppress(SftError):
+            executor.map(store.remove, batches)
+    except Exception:
+        with contextlib.suppress(SftError):  # In the driver, since the workers may be what failed.
+            store.remove(files())
+        raise
+
+
+def read_keys(plan: Plan, partitions: list[EncodedPartition], scratch: Scratch, executor: Executor) -> Selection:
+    """Start with every record that gave a row, once, on the training side."""
+    setup, by_part = plan.setup, list(_in_parts(partitions))
+    map_light = executor.map if scratch.key else map_inline
+    map_heavy = map_light if plan.is_small else executor.map
+    parts, seams = zip(*map_light(partial(_read_part, scratch), by_part), strict=True)
+    firsts = [partition for partition in partitions if partition.lines_before == 0]
+    build = Build(
+        CachedContents(setup.store.root, f"tokenizers/{setup.tokenizer.key}/tokenizer.json", partitions, map_heavy),
+        Origins(np.array([first.records_before for first in firsts]), [first.file for first in firsts]),
+        [source.name for source in setup.sources],
+        counts={"seams": sum(seams)},
+    )
+    return Selection(by_part, Records(list(parts), scratch, map_light, map_heavy), _stages(partitions), build)
 
 
 def run_frame_stage(stage: FrameStage, before: Selection) -> Selection:
     started = time.perf_counter()
-    records, losses = stage.run(before.records, before.build), before.losses
-    if "reason" in records.columns:
-        rejected = records.filter(pl.col("reason").is_not_null())
-        rejected = rejected.with_columns(pl.col("file").cast(pl.String), whole=True, share=1.0)
-        losses = pl.concat([losses, rejected.select(*LOSS)])
-        is_kept, records = records["reason"].is_null(), records.drop("reason", "detail")
-        records = records if is_kept.all() else records.filter(is_kept)
+    build = replace(before.build, warnings=list(before.build.warnings))  # A stage that is retried warns once.
+    records = stage.run(before.records, build)
     counts = TimedStage(
         name=stage.name,
         rows_in=before.stages[-1].rows_out,
-        rows_out=records.select((pl.col("rows").cast(pl.Int64) * pl.col("copies")).sum()).item(),
-        rejected=len(before.records) - len(records),
+        rows_out=sum(part.rows_out for part in records.parts),
+        rejected=before.records.count() - records.count(),
         seconds=time.perf_counter() - started,
     )
-    return Selection(before.partitions, records, losses, [*before.stages, counts], before.build)
+    return Selection(before.by_part, records, [*before.stages, counts], build)
 
 
-def chosen_rows(selection: Selection, source: int, val: bool) -> Iterator[Slice]:
-    """A source's rows on one side: all first copies, then all second ones, so that copies lie far apart."""
-    records = selection.records.select("id", "copies", "source", "val").filter(source=source, val=val)
-    partitions = [partition for partition in selection.partitions if partition.source == source]
-    first_id = partitions[0].records_before
-    copies = np.zeros(sum(partition.entry.ledger.read for partition in partitions), np.uint32)  # [the source's records]
-    copies[records["id"].to_numpy() - first_id] = records["copies"].to_numpy()
-    trained = selection.build.trained_targets if val else NONE
-    for copy in range(int(copies.max(initial=0))):
-        for partition in partitions:
-            own = copies[partition.records_before - first_id :]
-            yield from _slices(partition, own[partition.keys["number"].to_numpy()] > copy, trained)
+def keys_by_partition(part: Part, partitions: list[EncodedPartition]) -> Iterator[pl.DataFrame]:
+    """`Part.rows`, cut by partition."""
+    rows, first = part.rows(), 0
+    for partition in partitions:
+        count = sum(batch.rows for batch in partition.entry.batches)
+        yield rows.slice(first, count)
+        first += count
 
 
-def _slices(partition: EncodedPartition, is_chosen: NDArray[np.bool_], trained: NDArray[np.uint64]) -> Iterator[Slice]:
-    """Targets that are `trained` become context, and a row that has no others is left out."""
-    context = np.zeros(len(is_chosen), np.int32)
-    if len(trained) and is_chosen.any():
-        shared, is_spent = count_shared(partition.keys["targets"].to_arrow(), trained)
-        context, is_chosen = tokens_of_first(shared, partition.keys["target_sizes"].to_arrow()), is_chosen & ~is_spent
-    first_rows = offsets_of([batch.rows for batch in partition.entry.batches])
-    for batch, first in zip(partition.entry.batches, first_rows.tolist(), strict=False):
-        rows = np.flatnonzero(is_chosen[first : first + batch.rows]).astype(np.int32)
-        if not len(rows):
-            continue
-        keys = partition.keys.slice(first, batch.rows)
-        group, line, length = (keys[name].to_numpy() for name in ("group", "line", "length"))
-        # Versions are made of these bytes. If they changed, an upgrade would publish the same rows again.
-        places = np.rec.fromarrays(
-            [group, line + partition.lines_before, offsets_of(length)[:-1], length], formats="<u8,<i8,<u4,<i4"
-        )
-        key: tuple[str, ...] = batch.tokens.checksum, partition.file, checksum(places[rows].tobytes())
-        key += tuple(f"{name} {blob.checksum}" for name, blob in batch.optional_columns.items())
-        if batch.further_columns:
-            key += (batch.other_columns.checksum,)
-        own = context[first : first + batch.rows]
-        if own[rows].any():
-            key += (checksum(own[rows].tobytes()),)
-        piece = _slice(partition, batch, {name: keys[name].to_numpy()[rows] for name in _SIZES}, rows, key, own[rows])
-        yield piece._replace(images=partition.images.take(first + rows).values) if partition.images else piece
+def _in_parts(partitions: list[EncodedPartition]) -> Iterator[list[EncodedPartition]]:
+    own, records, size = list[EncodedPartition](), 0, 0
+    for partition in partitions:
+        own.append(partition)
+        records += partition.size
+        size += sum(batch.tokens.unpacked_size for batch in partition.entry.batches)
+        if records >= PART_RECORDS or size >= _PART_BYTES:
+            yield own
+            own, records, size = [], 0, 0
+    if own:
+        yield own
 
 
-def _slice(
-    partition: EncodedPartition,
-    batch: CachedBatch,
-    sizes: dict[str, NDArray[Any]],
-    rows: Int32,
-    key: tuple[str, ...],
-    context: Int32,
-) -> Slice:
-    lengths, columns = sizes["length"] + sizes["rejected_length"], batch.optional_columns
-    counts = SplitCounts(
-        rows=len(rows),
-        tokens=int(lengths.sum()),
-        trained_tokens=int((sizes["trained"] + sizes["rejected_trained"] - context).sum()),
-    )
-    if "rejected_input_ids" in columns:
-        counts.longer_chosen = int((sizes["trained"] > sizes["rejected_trained"]).sum())
-    if "desirable" in columns:
-        counts.desirable = int(sizes["desirable"].sum())
-    return Slice(
-        batch=batch,
-        file=partition.file,
-        lines_before=partition.lines_before,
-        rows=rows,
-        lengths=lengths,
-        counts=counts,
-        longest_row=int(np.maximum(sizes["length"], sizes["rejected_length"]).max()),
-        has_weights=bool((sizes["weighted"] > context).any()),
-        key=key,
-        context=context,
-    )
+def _read_part(scratch: Scratch, partitions: list[EncodedPartition]) -> tuple[Part, int]:
+    """The part, and the number of seams in its rows."""
+    store = Store(scratch.out)
+    with ThreadPoolExecutor(IO_THREADS) as threads:
+        keys = list(threads.map(lambda partition: pl.DataFrame(read_table(store, partition.entry.keys)), partitions))
+        images = pl.concat(threads.map(partial(_images, store), partitions, keys))
+    records, rows = _records_and_rows(partitions, keys)
+    words = [
+        CachedWords(p.words_key, p.records_before, p.records_before + p.entry.ledger.read)
+        for p in partitions
+        if p.words_key
+    ]
+    ids = partitions[0].records_before, partitions[-1].records_before + partitions[-1].entry.ledger.read
+    record_keys, row_keys, image_keys = scratch.put([records, rows, images])
+    return Part(scratch, *ids, words, record_keys, row_keys, image_keys, **sizes_of(records)), int(rows["seams"].sum())
 
 
-def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """All partitions in one go, since there may be many thousands of small ones."""
-    keys = pl.concat([partition.keys for partition in partitions])
+def _records_and_rows(
+    partitions: list[EncodedPartition], of_each: list[pl.DataFrame]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """All partitions in one go, since there may be thousands of small ones."""
+    keys = pl.concat(of_each)
     places = pl.DataFrame(
-        [(p.records_before, p.lines_before, p.source, p.file) for p in partitions],
-        {"id": pl.Int64, "line": pl.Int64, "source": pl.UInt32, "file": pl.Enum(sorted({p.file for p in partitions}))},
+        [(p.records_before, p.lines_before, p.source) for p in partitions],
+        {"id": pl.Int64, "line": pl.Int64, "source": pl.UInt32},
         orient="row",
     )
-    owner = np.repeat(np.arange(len(partitions), dtype=np.uint32), [len(p.keys) for p in partitions])  # [rows]
+    owner = np.repeat(np.arange(len(partitions), dtype=np.uint32), list(map(len, of_each)))  # [rows]
     ids = places["id"].to_numpy()[owner] + keys["number"].to_numpy()  # [rows]
     first_row = np.flatnonzero(np.diff(ids, prepend=-1))  # [records]
     edges = np.append(first_row, len(keys))  # [records + 1]
     firsts, places = keys if len(first_row) == len(keys) else keys[first_row], places[owner[first_row]]
-    records = firsts.select(
-        "content_hash_hi", "content_hash_lo", "group", "prompt_hash", "messages_hash", "prefix_hashes", "pin"
-    ).with_columns(
+    records = firsts.select(_OF_RECORDS).with_columns(
         id=pl.Series(ids[first_row]),
         line=firsts["line"] + places["line"],
         source=places["source"],
-        file=places["file"],
         rows=pl.Series(np.diff(edges), dtype=pl.UInt32),
         tokens=pl.Series(np.diff(offsets_of((keys["length"] + keys["rejected_length"]).to_numpy())[edges])),
         trained=pl.Series(
@@ -184,16 +172,14 @@ def _records_and_rows(partitions: list[EncodedPartition]) -> tuple[pl.DataFrame,
         val=False,
         copies=pl.lit(1, pl.UInt32),
     )
-    return records.rechunk(), keys.select("targets", "question", "answer", id=pl.Series(ids))
+    return records.rechunk(), keys.drop("number", *_ONLY_OF_RECORDS).with_columns(id=pl.Series(ids)).rechunk()
 
 
-def _images(partitions: list[EncodedPartition]) -> pl.DataFrame:
-    found = [pl.DataFrame(schema={"id": pl.Int64, "image": pl.UInt64})]
-    for partition in partitions:
-        if images := partition.images:
-            numbers = np.repeat(partition.keys["number"].to_numpy().astype(np.int64), np.diff(images.offsets))
-            found.append(pl.DataFrame({"id": numbers + partition.records_before, "image": images.values[:, 0]}))
-    return pl.concat(found)
+def _images(store: Store, partition: EncodedPartition, keys: pl.DataFrame) -> pl.DataFrame:
+    if not (images := read_images(store, partition.entry)):
+        return pl.DataFrame(schema={"id": pl.Int64, "image": pl.UInt64})
+    numbers = np.repeat(keys["number"].to_numpy().astype(np.int64), np.diff(images.offsets))
+    return pl.DataFrame({"id": numbers + partition.records_before, "image": images.values[:, 0]})
 
 
 def _stages(partitions: list[EncodedPartition]) -> list[TimedStage]:

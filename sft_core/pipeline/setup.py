@@ -1,4 +1,4 @@
-"""What every ending starts from: the input files, the tokenizer, and the stages with their settings."""
+"""What every build or preview starts from: the input files, the tokenizer, and the stages with their settings."""
 
 import contextlib
 import sys

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
@@ -94,10 +94,6 @@ def submit(function: Callable[..., T], *arguments: Any) -> Wait[T]:
     with _explained():
         future: Future[T] = executor.submit(function, *arguments)
     return _explained()(future.result)
-
-
-def map_all(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    return [wait() for wait in [submit(function, item) for item in items]]
 
 
 class _WithoutPandas:

@@ -1,6 +1,6 @@
 """The decontaminate stage: removes each record that holds an item of a benchmark."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ import polars as pl
 from sft_core.config.recipe import Side
 from sft_core.data.records import Benchmark
 from sft_core.data.words import Words
-from sft_core.stages.frames import Build, FrameStage, origins, reject_each
+from sft_core.stages.frames import Build, FrameStage, Part, Records, reject_each
 from sft_core.stages.similar.comparison import compare
 from sft_core.stages.similar.overlap import ItemIndex, find_overlaps
 from sft_core.store.manifest import BenchmarkCounts, SimilarPair
@@ -17,6 +17,8 @@ from sft_core.store.manifest import BenchmarkCounts, SimilarPair
 _EXAMPLES = 6
 _NOTABLE_SHARE = 0.1
 _OVERLAPS = {"id": pl.Int64, "item": pl.Int64, "share": pl.Float64}
+_Names = list[tuple[str, Sequence[str]]]
+"""For each benchmark, its name and the origins of its items."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +33,55 @@ class Decontaminate(FrameStage):
     def needs_words(self) -> bool:
         return bool(self.decontaminate)
 
-    def run(self, records: pl.DataFrame, build: Build) -> pl.DataFrame:
+    def run(self, records: Records, build: Build) -> Records:
         if not self.decontaminate:
             return records
-        # A source that is pinned to val is never trained, and may well be the benchmark.
-        searched = records.filter(~pl.col("source").is_in([n for n, pin in enumerate(self.split) if pin == "val"]))
         indexes = [ItemIndex.of(Words.of(benchmark.items)) for benchmark in self.decontaminate]
-        batches = build.contents.scan(partial(find_overlaps, indexes=indexes), searched["id"].to_numpy())
+        # A source that is pinned to val is never trained, and may well be the benchmark.
+        skipped = [source for source, pin in enumerate(self.split) if pin == "val"]
+        found = records.table(partial(_overlaps, indexes, skipped), heavy=True)
+        items = records.collect(lambda _, own: own.select("benchmark", "source", "item").unique(), found).unique()
+        weakest = _weakest(records.collect(lambda _, own: _weakest(_best(own).with_columns(size=1)), found))
         counts = build.counts["benchmarks"] = {}
         for number, benchmark in enumerate(self.decontaminate):
             build.warnings += [*benchmark.warnings, *_short_items(benchmark, indexes[number])]
-            frames = [pl.DataFrame(dict(zip(_OVERLAPS, batch[number], strict=True)), _OVERLAPS) for batch in batches]
-            found = pl.concat([pl.DataFrame(schema=_OVERLAPS), *frames]).join(records["id", "source"], on="id")
-            best = found.sort("id", "share", "item", descending=[False, True, False]).unique(
-                "id", keep="first", maintain_order=True
-            )
-            counts[benchmark.name] = _counts(benchmark, found, _examples(benchmark, best, records, build), build)
-            details = [
-                f"it holds {share:.0%} of {benchmark.origins[item]}, an item of {benchmark.name}."
-                for item, share in best["item", "share"].rows()
-            ]
-            records = reject_each(records, best["id"], "contaminated", pl.Series(details, dtype=pl.String))
-        return records
+            examples = _examples(benchmark, weakest.filter(benchmark=number).head(_EXAMPLES), build)
+            counts[benchmark.name] = _counts(benchmark, items.filter(benchmark=number), examples, build)
+        names: _Names = [(benchmark.name, benchmark.origins) for benchmark in self.decontaminate]
+        return records.update(partial(_rejected, names), found) if found.rows else records
+
+
+def _overlaps(indexes: list[ItemIndex], skipped: list[int], part: Part) -> pl.DataFrame:
+    """Each item of each benchmark that a record holds."""
+    searched = part.records().select("id", "source", "line").filter(~pl.col("source").is_in(skipped))
+    frames = [pl.DataFrame(schema=_OVERLAPS).with_columns(benchmark=0)]
+    for words in part.words(searched["id"]):
+        for number, overlaps in enumerate(find_overlaps(words, indexes)):
+            if len(overlaps[0]):
+                frame = pl.DataFrame(dict(zip(_OVERLAPS, overlaps, strict=True)), _OVERLAPS)
+                frames.append(frame.with_columns(benchmark=number))
+    return pl.concat(frames).join(searched, on="id")
+
+
+def _best(found: pl.DataFrame) -> pl.DataFrame:
+    """For each benchmark in turn, the item of which each record holds most."""
+    ranked = found.sort("benchmark", "id", "share", "item", descending=[False, False, True, False])
+    return ranked.unique(["benchmark", "id"], keep="first", maintain_order=True)
+
+
+def _weakest(matches: pl.DataFrame) -> pl.DataFrame:
+    """The weakest match of each item, which is the one to judge by, with the `size` of all its matches."""
+    ranked = matches.with_columns(pl.col("size").sum().over("benchmark", "item")).sort("share", "id")
+    return ranked.unique(["benchmark", "item"], keep="first", maintain_order=True)
+
+
+def _rejected(names: _Names, records: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
+    best = _best(found).unique("id", keep="first")
+    details = [
+        f"it holds {share:.0%} of {names[number][1][item]}, an item of {names[number][0]}."
+        for number, item, share in best["benchmark", "item", "share"].rows()
+    ]
+    return reject_each(records, best["id"], "contaminated", pl.Series(details, dtype=pl.String))
 
 
 def _short_items(benchmark: Benchmark, index: ItemIndex) -> Iterator[str]:
@@ -72,15 +101,8 @@ def _counts(benchmark: Benchmark, found: pl.DataFrame, examples: list[SimilarPai
     )
 
 
-def _examples(benchmark: Benchmark, best: pl.DataFrame, records: pl.DataFrame, build: Build) -> list[SimilarPair]:
-    """The weakest matches, which are the ones to judge by."""
-    shown = (
-        best.with_columns(size=pl.len().over("item"))
-        .sort("share", "id")
-        .unique("item", keep="first", maintain_order=True)
-    )
-    shown = shown.head(_EXAMPLES)
-    texts = zip(origins(records, shown["id"]), build.contents.texts(shown["id"].to_list()), strict=True)
+def _examples(benchmark: Benchmark, shown: pl.DataFrame, build: Build) -> list[SimilarPair]:
+    texts = zip(build.origins(shown["id"], shown["line"]), build.contents.texts(shown["id"].to_list()), strict=True)
     return [
         SimilarPair(
             records=size,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import polars as pl
 
 from sft_core.errors import SftError
-from sft_core.stages.frames import Build, FrameStage, reject_each
+from sft_core.stages.frames import Build, FrameStage, Records, among, reject_each
 from sft_core.store import remote
 from sft_core.store.identities import IDENTITY_PATTERN
 
@@ -51,7 +51,7 @@ class Exclude(FrameStage):
 
     exclude: list[Exclusion]
 
-    def run(self, records: pl.DataFrame, build: Build) -> pl.DataFrame:
+    def run(self, records: Records, build: Build) -> Records:
         if not self.exclude:
             return records
         listed = pl.DataFrame(self.exclude, ["identity", "file", "line"], orient="row")
@@ -63,15 +63,17 @@ class Exclude(FrameStage):
                 "Their records have been edited or removed, or are now read in another way."
             )
         found = found.unique("id", keep="first", maintain_order=True)
-        return reject_each(records, found["id"], "excluded", "it is listed in " + found["file"] + ".")
+        return records.update(
+            lambda own, listed: reject_each(own, listed["id"], "excluded", "it is listed in " + listed["file"] + "."),
+            records.scatter(found["id", "file"]),
+        )
 
-    def _matches(self, records: pl.DataFrame, build: Build) -> pl.DataFrame:
+    def _matches(self, records: Records, build: Build) -> pl.DataFrame:
         """The `id` of each record that an `identity` may name."""
         identities = {each.identity for each in self.exclude}
         highs = pl.Series([int(text[:16], 16) for text in identities if len(text) == 32], dtype=pl.UInt64)
-        keys = records.filter(pl.col("content_hash_hi").is_in(highs.implode())).select(
-            "id", "content_hash_hi", "content_hash_lo"
-        )
+        columns = "id", "content_hash_hi", "content_hash_lo"
+        keys = records.collect(lambda part: part.records().filter(among("content_hash_hi", highs)).select(columns))
         found = [(number, f"{high:016x}{low:016x}") for number, high, low in keys.rows()]
         if of_rows := [int(text, 16) for text in identities if len(text) == 16]:
             found += [(number, f"{ids_hash:016x}") for number, ids_hash in build.contents.with_rows(of_rows)]

@@ -31,8 +31,8 @@ class Slice(NamedTuple):
     batch: CachedBatch
     file: str
     lines_before: int
-    rows: Int32
-    """Their places in the batch, in rising order."""
+    bitmap: bytes
+    """A bit for each row of the batch, set if it is chosen."""
     lengths: Int32
     """Of both sides, for pairs."""
     counts: SplitCounts
@@ -40,8 +40,8 @@ class Slice(NamedTuple):
     has_weights: bool
     key: tuple[str, ...]
     """Names their content."""
-    context: Int32
-    """[rows]: how many of its first trained tokens each has as context instead."""
+    context: Int32 | None
+    """[rows]: how many of its first trained tokens each has as context instead. None if no row has any."""
     images: ImageValues = NO_IMAGES
     """Those of the rows, end to end. For a shard, they say where each is stored."""
 
@@ -72,7 +72,7 @@ def plan_shards(
     target = max(SHARD_TOKENS, block_tokens(max_length))
     first, tokens, keys = 0, 0, set()
     for index, piece in enumerate(slices, 1):
-        tokens += int(piece.lengths.sum())
+        tokens += piece.counts.tokens
         if index == len(slices) or tokens >= (target if slices[index].file == piece.file else target // 4):
             key = key_of(split, source, max_length, [part.key for part in slices[first:index]], *optional_columns)
             while key in keys:  # The same rows again, for a weight above 1.
@@ -110,11 +110,12 @@ def write_shard(job: ShardJob) -> Written:
 
 def read_slice(store: Store, piece: Slice) -> Iterator[pa.Table]:
     """Its rows, with their origins. Nearly all rows are kept, and a few long runs of them need no copy."""
-    runs = np.split(piece.rows, np.flatnonzero(np.diff(piece.rows) > 1) + 1)
-    is_sparse = len(runs) > _FEW_RUNS or len(piece.rows) < piece.batch.rows / 2  # A view would keep all in memory.
-    if is_sparse or piece.context.any():
-        table = with_origin(read_batch(store, piece.batch, piece.rows), piece.file, piece.lines_before)
-        yield with_examples(table, with_context(examples_of(table), piece.context)) if piece.context.any() else table
+    rows = np.flatnonzero(np.unpackbits(np.frombuffer(piece.bitmap, np.uint8))).astype(np.int32)
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    is_sparse = len(runs) > _FEW_RUNS or len(rows) < piece.batch.rows / 2  # A view would keep all in memory.
+    if is_sparse or piece.context is not None:
+        table = with_origin(read_batch(store, piece.batch, rows), piece.file, piece.lines_before)
+        yield table if piece.context is None else with_examples(table, with_context(examples_of(table), piece.context))
     else:
         table = with_origin(read_batch(store, piece.batch), piece.file, piece.lines_before)
         yield from (table.slice(int(run[0]), len(run)) for run in runs)

@@ -116,7 +116,7 @@ def attempt(url: str, action: Callable[[Any, str], T], access: Access = OWN) -> 
 
 
 def retrying(action: Callable[[], T]) -> T:
-    # A plain loop, because tenacity keeps arguments and results in reference cycles, and these hold whole shards.
+    """Repeat a request after a transient error, and for much longer while the service throttles."""
     pauses, waited = iter(RETRY_SECONDS), 0.0
     while True:
         try:

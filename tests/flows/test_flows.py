@@ -21,7 +21,8 @@ from sft_core.stages.frames import FrameStage
 from sft_core.store.manifest import list_tags
 from sft_core.store.sealed import unseal
 from sft_core.store.storage import Store
-from tests.servers import BIN, SECRET, free_port, running, wait_for
+from tests.pipeline.tangles import spread, tangled
+from tests.servers import BIN, SECRET, dask_cluster, running, wait_for
 from tests.support import BYTES, ROOT, SFT, chat, chats, sft, shared, stored_rows, tokenizer_path, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -141,23 +142,6 @@ def test_transient_errors_are_retried_and_mistakes_are_not(api):
     assert len(faults) == 1
 
 
-@contextlib.contextmanager
-def dask_cluster(folder, names):
-    """A worker for each name, in a folder of its own."""
-    address = f"tcp://127.0.0.1:{free_port()}"
-    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    with contextlib.ExitStack() as stack:
-
-        def start(name, *command):
-            (folder / name).mkdir()
-            return stack.enter_context(running(command, folder / name / "log", cwd=folder / name))
-
-        start("scheduler", BIN / "dask", "scheduler", *local, "--port", address.rpartition(":")[2])
-        workers = [start(n, BIN / "dask", "worker", address, *local, "--nthreads", 1, "--no-nanny") for n in names]
-        wait_for(lambda: (folder / "scheduler/log").read_text().count("Register worker") == len(names), "the workers")
-        yield address, workers
-
-
 def test_dask_gives_the_local_version_also_when_a_worker_is_killed(api, build, bucket, tmp_path):
     for file in range(8):
         records = [chat(f"{file} {n}?", f"Answer {n}. " * 90) for n in range(1100)]
@@ -177,6 +161,44 @@ def test_dask_gives_the_local_version_also_when_a_worker_is_killed(api, build, b
             assert not Store(bucket).read_if_present("stormy/latest.json")
             assert process.wait(300) == 0, (tmp_path / "log").read_text()
     assert open_dataset(f"{bucket}/stormy").version == expected
+
+
+def test_a_worker_killed_in_each_step_leaves_the_version_as_it_is(api, build, bucket, tmp_path, monkeypatch):
+    from prefect.context import TaskRunContext
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from sft_core.flows import prepare_flow
+    from sft_core.tasks.executor import DaskExecutor
+
+    settings = tangled(tmp_path / "raw", seed=1, files=1) | {"near_dedup": 0.8, "dedup": True, "tokens": 9_000}
+    settings |= {"decontaminate": [str(tmp_path / "raw/items-0.jsonl")]}
+    expected, plain_map = build(**settings, read=False), DaskExecutor.map
+    (killed := tmp_path / "killed").mkdir()
+
+    def deadly_map(executor, function, items, step=None):
+        task = TaskRunContext.get()
+        mark = killed / (step or (task.task.name if task else "cleanup"))
+
+        def work_and_die_once(item):
+            result = function(item)  # Its files are written, and its result is lost.
+            with contextlib.suppress(FileExistsError):
+                mark.touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        return plain_map(executor, work_and_die_once, items, step)
+
+    monkeypatch.setattr(DaskExecutor, "map", deadly_map)
+    monkeypatch.setattr("sft_core.pipeline.workers.pool", lambda count: contextlib.nullcontext())
+    with (
+        dask_cluster(tmp_path, "a", restarts=True) as (address, _),
+        temporary_settings({PREFECT_API_URL: api.env["PREFECT_API_URL"]}),
+        spread(part_records=40, bucket_rows=500),
+    ):
+        summary = prepare_flow(Recipe(out=f"{bucket}/data", **settings), address)
+    assert (summary.version, summary.records) == (expected.version, expected.records)
+    steps = "encode keys split leaks conflicts decontaminate dedup near_dedup mix draft cleanup shard"
+    assert {mark.name for mark in killed.iterdir()} >= set(steps.split())
 
 
 SHAPING = """

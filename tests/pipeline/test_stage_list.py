@@ -48,7 +48,7 @@ class DropShort(FrameStage):
 
     def run(self, records, build):
         is_short = pl.col("tokens") < self.min_tokens
-        return reject(records, is_short, "too_short", pl.format("it has {} tokens.", "tokens"))
+        return records.update(lambda own: reject(own, is_short, "too_short", pl.format("it has {} tokens.", "tokens")))
 
 
 WIDER = [*STAGES, DropShort]

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sft_core import SftError
+from sft_core.stages.frames import Build, Part, Records, sizes_of
 from sft_core.stages.split import Split
+from sft_core.stages.tables import Scratch, map_inline
 from tests.support import chat, chats, write_jsonl
 
 groups = st.lists(st.lists(st.integers(0, 60), max_size=40), min_size=3, max_size=3)
@@ -16,11 +18,14 @@ groups = st.lists(st.lists(st.integers(0, 60), max_size=40), min_size=3, max_siz
 def sides(sources, max_val):
     """Each group's sides, for sources that are lists of groups."""
     source, group = [n for n, found in enumerate(sources) for _ in found], np.array(sum(sources, []), np.uint64)  # noqa: RUF017
-    records = pl.DataFrame(
-        {"source": np.array(source, np.uint32), "content_hash_hi": group, "content_hash_lo": group, "group": group}
+    keys = pl.DataFrame({"source": np.array(source, np.uint32), "group": group}).with_columns(
+        id=pl.int_range(pl.len()), pin=pl.lit(0, pl.UInt8), val=False, rows=1, copies=1
     )
-    records = records.with_columns(pin=pl.lit(0, pl.UInt8))
-    val = Split(split=[None] * len(sources), val_fraction=0.3, max_val=max_val, seed=666).run(records, None)["val"]
+    scratch = Scratch("", None)
+    part = Part(scratch, 0, len(keys), [], keys, pl.DataFrame(), pl.DataFrame(), **sizes_of(keys))
+    split = Split(split=[None] * len(sources), val_fraction=0.3, max_val=max_val, seed=666)
+    (part,) = split.run(Records([part], scratch, map_inline, map_inline), Build(None, None, [])).parts
+    val = part.records()["val"]
     return {
         number: {side for other, side in zip(group, val, strict=True) if other == number} for number in group.tolist()
     }

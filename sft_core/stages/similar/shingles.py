@@ -111,19 +111,19 @@ def exact_keys(words: Words) -> Keys:
     return hash_of_each(words.hashes, words.edges) + hash_of_each(words.symbols, offsets_of(words.turns))
 
 
-def copy_sketch(words: Words, boilerplate: Hashes, threshold: float) -> tuple[Int64, Keys]:
-    """The ids, and the keys by which copies meet: [1 + bands, records]. The first is that of the exact words."""
+def copy_sketch(words: Words, boilerplate: Hashes, threshold: float) -> Keys:
+    """The keys by which copies meet: [1 + bands, records]. The first is that of the exact words."""
     bands = band_keys(Shingles.of(words.of_kind(DIALOGUE), boilerplate), *band_shape(threshold))
-    return words.ids, np.vstack([exact_keys(words) * (bands[0] != 0), bands])
+    return np.vstack([exact_keys(words) * (bands[0] != 0), bands])
 
 
-def twin_sketch(words: Words, threshold: float) -> tuple[Int64, Keys]:
+def twin_sketch(words: Words, threshold: float) -> Keys:
     """The same for twins. Each band also hashes the answers, so that a shared instruction alone fills no bucket."""
     (bands, rows), answers = band_shape(threshold), Shingles.of(words.of_kind(ANSWER))
     whole = band_keys(Shingles.of(words.of_kind(DIALOGUE)), bands, rows)
     has_long_answer = np.diff(answers.edges) > SIZE  # With a shorter one, only the same words make a twin.
     joint = (whole + band_keys(answers, bands, 1) * np.uint64(3)) * has_long_answer
-    return words.ids, np.vstack([exact_keys(words) * (whole[0] != 0), joint])
+    return np.vstack([exact_keys(words) * (whole[0] != 0), joint])
 
 
 def twin_shingles(words: Words) -> list[tuple[Hashes, Hashes]]:
