@@ -16,7 +16,6 @@ from sft_core.pipeline import workers
 from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.partition import Workload
 from sft_core.tasks import policy
-from sft_core.tasks.policy import quoted
 from sft_core.tasks.prepare import REPORTING_STEPS
 
 P = ParamSpec("P")
@@ -36,23 +35,26 @@ def _in_worker(work: Callable[[], T]) -> T:
 
 
 class PrefectExecutor(Executor):
-    """Work without a name belongs to the task that maps it, and is retried with that task."""
+    """Work without a name belongs to the task that maps it, and is retried with that task.
+
+    A task gets its work as a `partial`, which neither Prefect nor Dask searches for futures. That can take seconds.
+    """
 
     def run(self, step: str, function: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
         work = partial(REPORTING_STEPS.get(step, function), *arguments, **options)
-        return cast(T, _in_driver.with_options(name=step)(quoted(work)))
+        return cast(T, _in_driver.with_options(name=step)(work))
 
     def submit(self, function: Callable[[Item], T], item: Item, step: str | None = None) -> workers.Wait[T]:
         if step is None:
             return super().submit(function, item)
-        return _in_worker.with_options(name=step).submit(quoted(partial(function, item))).result
+        return _in_worker.with_options(name=step).submit(partial(function, item)).result
 
     def map(self, function: Callable[[Item], T], items: Iterable[Item], step: str | None = None) -> list[T]:
         if step is None:
             return super().map(function, items)
         task, submitted = _in_worker.with_options(name=step), list[tuple[Item, PrefectFuture[T]]]()
         try:
-            submitted.extend((item, task.submit(quoted(partial(function, item)))) for item in items)
+            submitted.extend((item, task.submit(partial(function, item))) for item in items)
             return [self._result(future, item, step) for item, future in submitted]
         finally:
             for _, future in submitted:  # A failure cancels those not begun.
@@ -74,7 +76,6 @@ class DaskExecutor(PrefectExecutor):
     def map(self, function: Callable[[Item], T], items: Iterable[Item], step: str | None = None) -> list[T]:
         if step is not None:
             return super().map(function, items, step)
-        # Dask searches arguments for futures, but not those inside a partial.
         futures = self._client.map(operator.call, [partial(function, item) for item in items], pure=False)
         try:
             return list(self._client.gather(futures))
