@@ -76,7 +76,9 @@ class DaskExecutor(PrefectExecutor):
     def map(self, function: Callable[[Item], T], items: Iterable[Item], step: str | None = None) -> list[T]:
         if step is not None:
             return super().map(function, items, step)
-        futures = self._client.map(operator.call, [partial(function, item) for item in items], pure=False)
+        if not (calls := [partial(function, item) for item in items]):
+            return []
+        futures = self._client.map(operator.call, calls, pure=False)
         try:
             return list(self._client.gather(futures))
         finally:
