@@ -1,5 +1,6 @@
 """A version depends neither on where its build runs, nor on how many parts and buckets that uses."""
 
+import copyreg
 import re
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core import Recipe, SftError
+from sft_core.errors import RecordError
 from sft_core.pipeline import prepare, workers
 from sft_core.pipeline.executor import Executor
 from sft_core.stages.tables import Scratch
@@ -69,6 +71,15 @@ def test_processes_and_dask_give_the_inline_version(build, tmp_path_factory, on_
 
     with workers.pool(2):
         check()
+
+
+def test_a_spool_holds_a_broken_record_where_dask_has_changed_how_errors_are_pickled(build, tmp_path, monkeypatch):
+    from tblib.pickling_support import pickle_exception
+
+    monkeypatch.setitem(copyreg.dispatch_table, RecordError, pickle_exception)
+    monkeypatch.setattr("sft_core.pipeline.inputs.PARTITION_BYTES", 40)
+    (tmp_path / "a.csv").write_text("question,answer\n" + "Why?,So.\n" * 9 + "one,cell,too,many\n")
+    assert len(build(sources=[tmp_path / "a.csv"], dedup=False).rejects) == 1
 
 
 def test_a_damaged_table_starts_the_build_over(build, tmp_path, monkeypatch):

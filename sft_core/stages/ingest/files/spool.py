@@ -3,6 +3,7 @@
 Each piece of the file gets a part. Which items that has follows from the file's content alone, since it is cached.
 """
 
+import copyreg
 import io
 import pickle
 from collections import deque
@@ -26,7 +27,7 @@ def write_batches(
     writer, shrinks = BlobWriter(Store(place.out), place.key), not remote.is_local(place.out)
     starts, blobs, position = deque(range(0, file_size, place.piece_bytes)), [], 0.0
     for batch, size in _batched(items):
-        blobs.append(writer.add_bytes(pickle.dumps(batch), shrinks))
+        blobs.append(writer.add_bytes(dumps(batch, canonical=False), shrinks))
         position += size * bytes_per_character
         if len(starts) > 1 and position >= starts[1]:
             writer.flush()
@@ -73,10 +74,12 @@ def read_batches(out: str, batches: list[Blob]) -> Iterator[Item]:
         yield from loads(read_bytes(Store(out), blob))
 
 
-def dumps(value: Any) -> bytes:
-    """Equal values give equal bytes, whichever of their parts are one object."""
+def dumps(value: Any, canonical: bool = True) -> bytes:
+    """If `canonical`, equal values give equal bytes, whichever of their parts are one object."""
     pickler = pickle.Pickler(file := io.BytesIO(), 5)
-    pickler.fast = True
+    pickler.fast = canonical
+    # Dask can have exceptions pickled with their tracebacks, by a function that `loads` refuses.
+    pickler.dispatch_table = copyreg.dispatch_table | {RecordError: RecordError.__reduce__}
     pickler.dump(value)
     return file.getvalue()
 
