@@ -51,7 +51,8 @@ BENCHMARKS = {
     "train-masters": train.run_masters,
     "train-gpu": train_gpu.run,
     "train-memory": train.run_memory,
-    "driver": lambda folder, rows=1_000_000: scale.run_driver(folder, int(rows)),
+    "driver": lambda folder, few=1_000_000, many=10_000_000: scale.run_driver(folder, int(few), int(many)),
+    "cluster": lambda folder, megabytes=1000: scale.run_cluster(folder, int(megabytes)),
 }
 
 

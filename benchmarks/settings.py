@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.corpus import chat_corpus, english_sentences
 from benchmarks.measure import Measured, measure, quickest
-from benchmarks.scale import prepare
+from benchmarks.scale import comparing, prepare
 from tests.support import ROOT, chat, write_jsonl
 
 _ROUNDS = 3
@@ -48,13 +47,6 @@ def run_shaping(folder: Path, megabytes: int) -> Iterator[str]:
             "an identity transform": ["--transform", f"{tools}:same"],
         }
         yield from in_turns(source, folder, variants)
-
-
-def comparing(folder: Path) -> list[str]:
-    """Both settings, with a benchmark of 1,300 made-up questions of 45 words."""
-    draw, words = random.Random(1), " ".join(english_sentences()).split()
-    items = ({"question": " ".join(draw.choices(words, k=45))} for _ in range(1300))
-    return ["--near-dedup", "0.8", "--decontaminate", write_jsonl(folder / "quiz.jsonl", items)]
 
 
 def run_overlap(folder: Path, megabytes: int) -> Iterator[str]:
