@@ -9,10 +9,10 @@ import tokenizers
 from sft_core.data.rows import offsets_of
 from sft_core.data.schema import examples_of
 from sft_core.pipeline.encoded import EncodedPartition
-from sft_core.stages.tables import Map
 from sft_core.store.cache import read_batch, read_table
 from sft_core.store.identities import hash_ids
 from sft_core.store.storage import Store
+from sft_core.store.tables import Map
 
 
 @dataclass(frozen=True)

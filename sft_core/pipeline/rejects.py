@@ -11,13 +11,13 @@ import polars as pl
 from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.selection import Selection
 from sft_core.stages.frames import Part
-from sft_core.stages.tables import Stored
 from sft_core.store import remote
 from sft_core.store.cache import read_table
 from sft_core.store.ledgers import problem_of
 from sft_core.store.manifest import File
 from sft_core.store.outputs import describe_file
 from sft_core.store.storage import Store
+from sft_core.store.tables import Stored
 
 EXAMPLES = 2
 _BATCH_LINES = 50_000

@@ -19,10 +19,10 @@ from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.plan import IO_THREADS, Plan
 from sft_core.stages.frames import Build, CachedWords, FrameStage, Origins, Part, Records, sizes_of
-from sft_core.stages.tables import Scratch, map_inline
 from sft_core.store.cache import key_of_file, read_images, read_table
 from sft_core.store.manifest import TimedStage
 from sft_core.store.storage import Store
+from sft_core.store.tables import Scratch, map_inline
 
 T = TypeVar("T")
 DRIVER_RECORDS = 200_000

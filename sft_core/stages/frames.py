@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from sft_core.data.rows import Int64
 from sft_core.data.words import Words
 from sft_core.stages.base import Stage
-from sft_core.stages.tables import Map, Output, Route, Scratch, Stored, Table, by_hash, by_id
 from sft_core.store.cache import WordsEntry, read_entry, read_table
 from sft_core.store.manifest import CheckCounts
 from sft_core.store.storage import Store
+from sft_core.store.tables import Map, Output, Route, Scratch, Stored, Table, by_hash, by_id
 
 T = TypeVar("T")
 BUCKET_ROWS = 500_000

@@ -72,6 +72,6 @@ def spread(part_records, bucket_rows):
         mock.patch("sft_core.pipeline.selection.DRIVER_RECORDS", 0),
         mock.patch("sft_core.pipeline.selection.PART_RECORDS", part_records),
         mock.patch("sft_core.stages.frames.BUCKET_ROWS", bucket_rows),
-        mock.patch("sft_core.stages.tables.SMALLEST_FILE", 2000),
+        mock.patch("sft_core.store.tables.SMALLEST_FILE", 2000),
     ):
         yield

@@ -11,8 +11,8 @@ from sft_core import Recipe, SftError
 from sft_core.errors import RecordError
 from sft_core.pipeline import prepare, workers
 from sft_core.pipeline.executor import Executor
-from sft_core.stages.tables import Scratch
 from sft_core.store.storage import Store
+from sft_core.store.tables import Scratch
 from tests.pipeline.tangles import spread, tangled
 from tests.servers import dask_cluster
 from tests.support import chat

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sft_core import SftError
 from sft_core.stages.frames import Build, Part, Records, sizes_of
 from sft_core.stages.split import Split
-from sft_core.stages.tables import Scratch, map_inline
+from sft_core.store.tables import Scratch, map_inline
 from tests.support import chat, chats, write_jsonl
 
 groups = st.lists(st.lists(st.integers(0, 60), max_size=40), min_size=3, max_size=3)

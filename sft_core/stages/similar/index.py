@@ -20,7 +20,7 @@ from sft_core.data.words import Hashes, Words
 from sft_core.stages.frames import Part, Records
 from sft_core.stages.similar.copies import Candidates, Compared, similarity
 from sft_core.stages.similar.shingles import Keys, band_shape, copy_sketch, distinct_shingles
-from sft_core.stages.tables import Table
+from sft_core.store.tables import Table
 
 _SAMPLE, _BOILERPLATE_SHARE, _FEWEST_HOLDERS = 1000, 0.2, 5
 _BUCKET_SIZE, _MOST_TRIES = 48, 16

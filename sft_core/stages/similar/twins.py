@@ -20,7 +20,7 @@ from sft_core.data.words import Hashes, Words
 from sft_core.stages.frames import Part, Records
 from sft_core.stages.similar.index import shared_buckets, words_of
 from sft_core.stages.similar.shingles import Keys, is_in, twin_shingles, twin_sketch
-from sft_core.stages.tables import Table
+from sft_core.store.tables import Table
 
 _MOST_AT_ONCE = 4096
 _LISTS = {"keys": pl.List(pl.UInt64), "whole": pl.List(pl.UInt32), "answers": pl.List(pl.UInt32)}
