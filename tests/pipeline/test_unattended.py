@@ -159,7 +159,9 @@ def test_a_clock_that_once_ran_ahead_holds_up_no_later_build(night, monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "moment", [(prepare, "make_plan"), (prepare, "select"), (prepare, "publish"), (versions, "_change_latest")], ids=str
+    "moment",
+    [(prepare, "make_plan"), (prepare, "read_keys"), (prepare, "publish"), (versions, "_change_latest")],
+    ids=str,
 )
 def test_a_build_that_is_paused_past_its_lease_publishes_a_whole_version(anywhere, meanwhile, monkeypatch, moment):
     def collect():
