@@ -23,10 +23,10 @@ from sft_core.data.rows import Int32, Int64, offsets_of
 from sft_core.data.schema import from_arrow, to_arrow
 from sft_core.errors import DamagedError, SftError, TransientError
 from sft_core.store import remote
+from sft_core.store.checked_parquet import parse_table, serialize_table
 from sft_core.store.manifest import Block
 from sft_core.store.row_hashes import Hashes
 from sft_core.store.storage import Store
-from sft_core.store.tables import parse_table, serialize_table
 
 FOLDER = "scores"
 _NAME = re.compile(rf"{FOLDER}/({KEY_PATTERN})/([0-9a-f]{{16}})-top(\d+)-([0-9a-f]{{16}})\.parquet")

@@ -13,11 +13,11 @@ import orjson
 import pyarrow as pa
 
 from sft_core.errors import SftError
+from sft_core.store.checked_parquet import parse_table, serialize_table
 from sft_core.store.manifest import Manifest, read_manifest
 from sft_core.store.row_hashes import NONE, Hashes, hash_groups, read_hashes
 from sft_core.store.shards import read_column
 from sft_core.store.storage import Store
-from sft_core.store.tables import parse_table, serialize_table
 from sft_core.train.model.load import PretrainedModel
 from sft_core.train.record import RECORD, TRAINED_ROWS
 
