@@ -74,14 +74,18 @@ def run_script(folder: Path, megabytes: int) -> Iterator[str]:
     source, tokenizer = chat_corpus(folder, megabytes), tokenizer_path("smol")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         command = [*SFT, "prepare", source, "--tokenizer", tokenizer, "--max-length", 8192, "--direct", "--out"]
-        script = [sys.executable, "-m", "benchmarks.peer_map", source]
+
+        def run_peer(name: str, turn: int) -> Measured:
+            out = f"{scratch}/{name}{turn}"
+            return measure(sys.executable, "-m", f"benchmarks.peer_{name}", source, out, tokenizer)
+
         turns = [
-            (measure(*command, f"{scratch}/{turn}"), measure(*script, f"{scratch}/map{turn}", tokenizer))
-            for turn in range(3)
+            (measure(*command, f"{scratch}/{turn}"), run_peer("map", turn), run_peer("bare", turn)) for turn in range(3)
         ]
-    ours, peer = map(quickest, zip(*turns, strict=True))
-    yield f"prepare {megabytes:,} MB: a script with datasets.map {peer}; sft --direct {ours}"
-    yield f"  {peer.seconds / ours.seconds:.1f} times as fast"
+    ours, script, bare = map(quickest, zip(*turns, strict=True))
+    yield f"prepare {megabytes:,} MB: a script with datasets.map {script}"
+    for name, took in {"sft --direct": ours, "the bare libraries": bare}.items():
+        yield f"  {name:20}{took}: {script.seconds / took.seconds:.1f} times as fast"
 
 
 def run_start(folder: Path, family: str) -> Iterator[str]:

@@ -142,18 +142,24 @@ def prepare(
     label = "Superseded: did not publish" if summary.superseded_by else label
     took = f"{summary.version} at {recipe.out} ({time.monotonic() - started:.1f} s)"
     terminal.say(out, took, f"\n{label} ", "bold green")
-    for command in _next_commands(recipe, bool(summary.records.rejected or summary.records.dropped_parts), dry_run):
+    has_losses = bool(summary.records.rejected or summary.records.dropped_parts)
+    for command in _next_commands(recipe, recipe_file, has_losses, dry_run):
         terminal.say(out, command, "Next: ", "bold")
 
 
-def _next_commands(recipe: Recipe, has_losses: bool, dry_run: bool) -> Iterator[str]:
+def _next_commands(recipe: Recipe, file: Path | None, has_losses: bool, dry_run: bool) -> Iterator[str]:
     url, model = shlex.quote(recipe.out), shlex.quote(recipe.tokenizer)
     if has_losses:
         yield f"sft rejects {url} --unpublished" if dry_run else f"sft rejects {url}"
-    if not dry_run:
-        yield f"sft inspect {url} --report report.html"
-        training = f"sft train {url} --model {model} --out tuned --lora-rank 16"
-        yield f"sft eval {url} --model {model}" if recipe.is_benchmark else training
+    if dry_run:
+        return
+    yield f"sft inspect {url} --report report.html"
+    if recipe.is_benchmark:
+        yield f"sft eval {url} --model {model}"
+    elif recipe.train and file:
+        yield f"sft train {url} --recipe {shlex.quote(str(file))}"
+    else:
+        yield f"sft train {url} --model {model} --out tuned --lora-rank 16"
 
 
 @takes_settings(Recipe)
@@ -185,7 +191,7 @@ def export(
 ) -> None:
     """Write the kept records as OpenAI messages, as text, or as TRL's preferences.
 
-    They go to train.jsonl and val.jsonl in the folder --out, on the sides that `prepare` gives them.
+    They go to train.jsonl and val.jsonl in the folder --out, split as `prepare` splits them.
     """
     from sft_core.pipeline import export as output
     from sft_core.pipeline.workers import skip_slow_imports
@@ -213,4 +219,4 @@ def _show_written(summary: Any, as_json: bool, written: str, url: str, rejects: 
     terminal.say(out, f"Wrote {written} to {url}.")
     if losses := records.rejected | records.dropped_parts:
         lost = ", ".join(f"{times:,} {reason}" for reason, times in losses.items())
-        terminal.say(out, f"Lost: {lost}. They are listed in {rejects}.")
+        terminal.say(out, f"Left out: {lost}. They are listed in {rejects}.")

@@ -55,7 +55,7 @@ def inspect(
         for row in found:
             terminal.show_row(out, f"{row.origin} ({row.split})", viewer, row.tokens)
         for loss in losses:
-            terminal.say(out, f"{loss['origin']}: {loss['reason']}: {loss['detail']}", "\nLost: ", "bold")
+            terminal.say(out, f"{loss['origin']}: {loss['reason']}: {loss['detail']}", "\nLeft out: ", "bold")
     elif json:
         summary = manifest.model_dump(exclude={"shards": {"__all__": {"blocks", "footer"}}})
         summary |= {"versions": list(list_versions(store)), "tags": list_tags(store)}

@@ -1,4 +1,4 @@
-"""The ending of `sft preview`: the record stages run in this process, and stop after the first rows of each source."""
+"""`sft preview`: the record stages run in this process, and stop after the first rows of each source."""
 
 import tempfile
 from dataclasses import dataclass, field

@@ -37,7 +37,8 @@ def show_preview(preview: Preview, as_json: bool) -> None:
 def show_extent(preview: Preview) -> None:
     err, read = terminal.make_console(stderr=True), sum(source.ledger.read for source in preview.sources)
     err.print()
-    terminal.say(err, f"Only the first {read:,} records were checked. --rows shows more, and `sft prepare` checks all.")
+    checked = "record was" if read == 1 else f"{read:,} records were"
+    terminal.say(err, f"Only the first {checked} checked. --rows shows more, and `sft prepare` checks all.")
 
 
 def _print_json(preview: Preview) -> None:

@@ -20,7 +20,7 @@ from sft_core.store.remote import RangeFile
 from sft_core.store.storage import Store
 
 BLOCK_TOKENS = 256 * 1024
-_WRITING = {
+PARQUET_OPTIONS = {
     "compression": "zstd",
     "use_dictionary": ["source"],
     "write_statistics": ["length", "source"],
@@ -52,7 +52,7 @@ def serialize(
     groups = (shard_table(table, source) for table in _regroup(tables, block_rows))
     first, sink, extents = next(groups), io.BytesIO(), []
     # The key keeps the copies of a repeated source apart: readers such as `datasets` may read a path only once.
-    with pq.ParquetWriter(sink, first.schema.with_metadata({"sft_core.key": key}), **_WRITING) as writer:
+    with pq.ParquetWriter(sink, first.schema.with_metadata({"sft_core.key": key}), **PARQUET_OPTIONS) as writer:
         for group in chain([first], groups):
             start = sink.tell()
             writer.write_table(group, row_group_size=len(group))

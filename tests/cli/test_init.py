@@ -30,6 +30,13 @@ def test_its_recipe_builds_with_no_warning_and_it_shows_a_row(tmp_path):
     assert (done.stderr.count("warning"), len(stored_rows(tmp_path / "recipe-dataset", "train")) > 6) == (0, True)
 
 
+def test_the_next_command_uses_a_recipes_own_training_settings(tmp_path):
+    init(tmp_path, ROOT / "examples" / "chat.jsonl")
+    (tmp_path / "my recipe.yaml").write_text(yaml.dump(recipe_in(tmp_path) | {"train": {"model": "m", "out": "o"}}))
+    shown = sft("prepare", "--recipe", "my recipe.yaml", "--direct", cwd=tmp_path).stdout
+    assert "Next: sft train recipe-dataset --recipe 'my recipe.yaml'" in shown
+
+
 def test_max_length_fits_the_longest_row_within_the_models_positions(tmp_path):
     init(tmp_path, write_jsonl(tmp_path / "a.jsonl", [chat("q", "a")] * 2000 + [chat("q", "word " * 3000)]))
     assert recipe_in(tmp_path)["max_length"] == 4096

@@ -21,6 +21,7 @@ from sft_core.stages.frames import FrameStage
 from sft_core.store.manifest import list_tags
 from sft_core.store.sealed import unseal
 from sft_core.store.storage import Store
+from tests.images.vision import picture, save_family
 from tests.pipeline.tangles import spread, tangled
 from tests.servers import BIN, SECRET, dask_cluster, running, wait_for
 from tests.support import BYTES, ROOT, SFT, chat, chats, sft, shared, stored_rows, tokenizer_path, write_jsonl
@@ -199,6 +200,30 @@ def test_a_worker_killed_in_each_step_leaves_the_version_as_it_is(api, build, bu
     assert (summary.version, summary.records) == (expected.version, expected.records)
     steps = "encode keys split leaks conflicts decontaminate dedup near_dedup mix draft cleanup shard"
     assert {mark.name for mark in killed.iterdir()} >= set(steps.split())
+
+
+def test_a_flow_on_dask_stores_the_images_of_many_parts_as_a_direct_build_does(api, build, bucket, tmp_path):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from sft_core.flows import prepare_flow
+
+    for number in range(12):
+        Store(bucket).write(f"raw/{number}.png", picture(number) if number else b"")
+    for file in range(3):  # Each picture is in every file.
+        records = [{"image": f"{n}.png", "question": f"Question {file}?", "answer": f"{n}."} for n in range(12)]
+        Store(bucket).write(f"raw/{file}.jsonl", "\n".join(map(json.dumps, records)).encode())
+    settings = {"sources": [f"{bucket}/raw/*.jsonl"], "tokenizer": str(save_family("smolvlm", tmp_path / "model"))}
+    settings |= {"val_fraction": 0.3, "near_dedup": 0.8, "max_reject_fraction": 1}
+    expected = build(**settings, read=False)
+    with (
+        dask_cluster(tmp_path, "a") as (address, _),
+        temporary_settings({PREFECT_API_URL: api.env["PREFECT_API_URL"]}),
+        spread(part_records=10, bucket_rows=20),
+    ):
+        summary = prepare_flow(Recipe(out=f"{bucket}/data", **settings), address)
+    assert (summary.version, summary.images) == (expected.version, expected.images)
+    assert summary.records.rejected == {"invalid_image": 3}
+    sft("verify", f"{bucket}/data")
 
 
 SHAPING = """
