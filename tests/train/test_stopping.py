@@ -89,7 +89,7 @@ def test_the_command_says_how_a_run_ended_after_sigterm(install, monkeypatch, ca
                 raise outcome
 
     install(signal.default_int_handler)
-    monkeypatch.setattr(cli, "app", command)
+    monkeypatch.setattr(cli, "_make_app", lambda names: command)
     with pytest.raises(SystemExit) as ending:
         cli.run()
     assert ending.value.code == status

@@ -12,7 +12,12 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from sft_core import SftError
+from sft_core.train.distributed import Ranks
 from sft_core.train.estimate import estimate
+from sft_core.train.model.build import build_model
+from sft_core.train.model.load import PretrainedModel
+from sft_core.train.model.loss_module import FastPaths
+from sft_core.train.model.spec import Lora, ModelSpec
 from tests.support import BYTES, chat, chats, curve, messages_of
 from tests.train.families import SIZES, TOWER, load_as_saved, loss_of, save_family, save_model
 
@@ -154,6 +159,24 @@ def test_4_bits_train_with_tied_embeddings(tune, small, tmp_path):
     result = tune(model=save_family("qwen3", tmp_path / "base", **WIDE), lora_rank=4, load_in_4bit=True)
     assert result.val_loss < result.val_loss_before
     assert loss_of(load_as_saved(result.out), small.val) == pytest.approx(result.val_loss, rel=0.1)
+
+
+def test_4_bits_keep_their_gradients_after_validation_on_a_cpu_with_bf16(tmp_path, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    base, ranks = PretrainedModel(str(save_family("qwen3", tmp_path / "base", **WIDE))), Ranks()
+    model = build_model(
+        base, ModelSpec(lora=Lora(rank=2), load_in_4bit=True), ranks, wanted=FastPaths()
+    ).trainable.model
+    ids = torch.arange(1, 17, device=ranks.device)[None]
+
+    def gradients():
+        loss = model.train()(input_ids=ids, labels=ids).loss
+        return torch.autograd.grad(loss, [parameter for parameter in model.parameters() if parameter.requires_grad])
+
+    before = gradients()
+    with torch.no_grad():
+        model.eval()(input_ids=ids)
+    torch.testing.assert_close(gradients(), before)
 
 
 def test_the_estimate_and_the_advice_know_that_experts_stay_whole_in_4_bits(ready, small, settings, tmp_path):

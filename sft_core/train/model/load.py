@@ -91,6 +91,11 @@ class PretrainedModel:
             )
         if self.local_copy:  # An adapter records this as its base.
             model.name_or_path = self.name
+        for layer in model.modules():
+            # On such a CPU, bitsandbytes would repack its weights at the first validation, for a kernel that has no
+            # backward pass. The layers before it would then get wrong gradients.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         return model
 
     def load_unquantized(self, dtype: torch.dtype) -> Any:
