@@ -22,6 +22,10 @@ class ThrottledError(TransientError):
     seconds = 0.0
 
 
+class AccessError(SftError):
+    """S3 or the Hub refuses the credentials, or holds a file back until it is restored."""
+
+
 class DamagedError(SftError):
     """A stored file is not as it was written."""
 

@@ -11,7 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-IMAGE_FILES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+IMAGE_FILES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif"),
+    *(".heic", ".heif", ".jxl", ".jp2", ".dcm", ".ppm", ".pgm"),  # These cannot be decoded, and reject their record.
+)
 INVALID_IMAGE = "invalid_image"
 NO_PROCESSOR = "The tokenizer has no image processor. To train on images, name a model that has one."
 WITH_PATHS = "records with paths of images"

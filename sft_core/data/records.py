@@ -105,7 +105,7 @@ class Record:
     columns: dict[str, str | None] | None = None
     """Further columns for its rows. All records of a source must have the same names here."""
     as_json: bytes | None = None
-    """For an ending that writes records as text. The first of its rows carries this."""
+    """For an output that writes records as text. The first of its rows carries this."""
     rejected: list[Message] | None = None
     """For a pair: the rejected answer, which follows the `history` as the chosen one does in `messages`."""
     desirable: bool | None = None

@@ -1,15 +1,18 @@
 """Finds the file that a record names. Whoever wrote the record must not be able to have any other file read."""
 
+import contextlib
 import os
 import posixpath
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from pydantic import BaseModel, Field
 
-from sft_core.errors import SftError, TransientError
-from sft_core.images.decoding import BadImageError
+from sft_core.errors import AccessError, SftError, TransientError
+from sft_core.images.decoding import MOST_BYTES, BadImageError
 from sft_core.store import remote
 
 
@@ -59,7 +62,7 @@ class ImageFolders:
     def _find(self, path: str) -> FoundImage:
         if "://" in path and path.partition("://")[0] not in ("file", "s3", "hf"):
             raise BadImageError("is a URL, and none is ever fetched", "Download it, and give its path.")
-        if "\0" in path:
+        if any("\0" in spelled for spelled in _spellings(path)):
             raise BadImageError("is no path")
         tried = [(_resolved(start, spelled), root) for spelled in _spellings(path) for start, root in self.starts]
         outside = [(url, root) for url, root in tried if not f"{url}/".startswith(f"{root.rstrip('/')}/")]
@@ -70,31 +73,37 @@ class ImageFolders:
         if there or len(outside) == len(tried):
             raise OutsideRootError((there or outside)[0][0])
         # No message names a folder, since the ledger is a part of the version, wherever that is built.
-        raise BadImageError("is missing", "If its path starts from another folder, name that in image_root.")
+        remedy = "If its path starts from another folder, set image_root. To do without, list its column in ignore."
+        raise BadImageError("is missing", remedy)
 
     def read(self, found: FoundImage) -> bytes:
-        try:
-            return remote.read(found.url, 0, found.size, self.access)
-        except TransientError:
-            raise
-        except (SftError, FileNotFoundError) as error:
-            raise BadImageError(f"cannot be read ({error})") from None
+        if found.size > MOST_BYTES:
+            raise BadImageError(f"has over {MOST_BYTES >> 20} MiB", "Scale it down.")
+        with _as_bad_image():
+            return remote.read(found.url, 0, found.size, self.access) if found.size else b""
 
     def _file_at(self, url: str) -> FoundImage | None:
-        try:
+        with _as_bad_image(), contextlib.suppress(FileNotFoundError):
             entry = remote.attempt(url, remote.info, self.access)
-        except TransientError:
-            raise
-        except FileNotFoundError:
-            return None
-        except (SftError, OSError) as error:
-            raise BadImageError(f"cannot be read ({error})") from None
-        return FoundImage(url, entry["size"], remote.stamp(entry)) if entry["type"] == "file" else None
+            return FoundImage(url, entry["size"], remote.stamp(entry)) if entry["type"] == "file" else None
+        return None
+
+
+@contextlib.contextmanager
+def _as_bad_image() -> Iterator[None]:
+    """An outage or an expired key is no fault of one image, and stops the build."""
+    try:
+        yield
+    except (TransientError, AccessError):
+        raise
+    except (SftError, OSError) as error:
+        raise BadImageError(f"cannot be read ({error})") from None
 
 
 def _spellings(path: str) -> list[str]:
     """As it is written first. Windows has backslashes, a table's cell may be padded, and macOS splits accents off."""
     plain = path.strip().replace("\\", "/")
+    plain = unquote(plain) if plain.startswith("file://") else plain
     return list(dict.fromkeys([path, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]))
 
 

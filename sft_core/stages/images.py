@@ -79,9 +79,7 @@ class Images(RecordStage):
         ledger.image_stamps[given] = str(found)
         if isinstance(found, BadImageError):
             raise found
-        if found.size > decoding.MOST_BYTES:
-            raise BadImageError(f"has over {decoding.MOST_BYTES >> 20} MiB", "Scale it down.")
-        return found.url, self.folders.read(found) if found.size else b""
+        return found.url, self.folders.read(found)
 
     def _checked(self, source: Reference, data: bytes, ledger: Ledger) -> Image:
         assert self.processor

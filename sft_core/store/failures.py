@@ -4,7 +4,7 @@ import errno
 import re
 from typing import Any
 
-from sft_core.errors import DiskFullError, SftError, ThrottledError, TransientError, first_line
+from sft_core.errors import AccessError, DiskFullError, SftError, ThrottledError, TransientError, first_line
 
 _TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "OperationAborted", "NoSuchUpload", "CredentialRetrievalError")
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
@@ -74,7 +74,7 @@ def _explain_s3(url: str, error: Exception) -> Exception | None:
         if isinstance(error, FileNotFoundError):
             return None
         if remedy := _s3_remedy(status, code, getattr(original, "operation_name", ""), error):
-            return SftError(f"No access to {url}: {cause}. {remedy}")
+            return AccessError(f"No access to {url}: {cause}. {remedy}")
         if (400 <= status < 500 and status != 408) or status == 501 or isinstance(error, ValueError):
             return SftError(f"The request for {url} was refused: {cause}. Check the URL and AWS_ENDPOINT_URL.")
         if status == 507:
@@ -124,7 +124,7 @@ def _explain_hub(url: str, error: Exception) -> SftError | None:
     if isinstance(error, FileNotFoundError):
         return None
     if status in (401, 403):
-        return SftError(f"No access to {url}: {cause}. Check the credentials in HF_TOKEN.")
+        return AccessError(f"No access to {url}: {cause}. Check the credentials in HF_TOKEN.")
     if (400 <= status < 500 and status != 408) or isinstance(error, ValueError):
         return SftError(f"The request for {url} was refused: {cause}. Check the URL and HF_ENDPOINT.")
     return TransientError(f"Cannot reach {url}: {cause}. Check the network and HF_ENDPOINT, then run this again.")

@@ -11,10 +11,12 @@ import sys
 import tarfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
 import torch
+from botocore.exceptions import NoCredentialsError
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
@@ -23,6 +25,7 @@ from sft_core import SftError, open_dataset
 from sft_core.images.paths import FoundImage, ImageRoot
 from sft_core.pipeline import archives
 from sft_core.store import remote
+from sft_core.store.failures import explain
 from sft_core.store.storage import Store
 from tests.images.vision import data_url, picture, record, typed, upright
 from tests.support import ROOT, chats, read_jsonl, sft, write_jsonl
@@ -267,6 +270,78 @@ def test_paths_as_other_systems_spell_them_are_found_and_an_empty_cell_is_no_ima
     built = build(sources=[write_jsonl(tmp_path / "chat.jsonl", records)], tokenizer=sees())
     assert [bytes_of(built, row) for row in built.rows] == [*[PICTURES[:1]] * 4, []]
     assert not built.manifest.sources["chat"].unused_fields
+
+
+@pytest.mark.parametrize("column", ["file_name", "photo"])
+def test_an_oddly_named_file_in_a_column_of_images_is_an_image(build, sees, tmp_path, column):
+    names = ["a.png", "b.png ", "9.41\u202fAM.png", "d.jfif", "no extension", "f.scan"]
+    for number, name in enumerate(names):
+        (tmp_path / name.strip()).write_bytes(picture(number))
+    records = [{column: name, "question": QUESTION, "answer": ANSWER} for name in [*names, "gone"]]
+    built = build(sources=[write_jsonl(tmp_path / "metadata.jsonl", records)], tokenizer=sees())
+    assert [bytes_of(built, row) for row in built.rows] == [[picture(number)] for number in range(len(names))]
+    assert built.losses == [(7, "invalid_image")]
+
+
+@pytest.mark.parametrize("name", ["IMG_1.HEIC", "https://example.com/a.jpg?w=3"])
+def test_pictures_that_cannot_be_used_never_leave_a_question_without_them(build, sees, name):
+    with pytest.raises(SftError, match="invalid_image"):
+        build([{"photo": name, "question": QUESTION, "answer": ANSWER}], sees())
+
+
+def test_a_file_url_is_unquoted(build, sees, tmp_path):
+    (tmp_path / "my pic.png").write_bytes(PICTURES[0])
+    records = [asking((tmp_path / "my pic.png").as_uri()), asking(f"file://{tmp_path}/%00.png")]
+    built = build(sources=[write_jsonl(tmp_path / "chat.jsonl", records)], tokenizer=sees())
+    assert ([bytes_of(built, row) for row in built.rows], built.losses) == ([PICTURES[:1]], [(2, "invalid_image")])
+
+
+def test_a_picture_in_a_message_and_in_a_column_is_shown_once(build, sees, expected):
+    urls = list(map(data_url, PICTURES))
+    records = [with_user({"type": "image", "image": url}, TEXT) | {"images": [url]} for url in urls]
+    built = build([*records, records[0] | {"images": urls[1:2]}], sees())
+    assert [row["input_ids"] for row in built.rows] == expected
+    assert built.losses == [(4, "invalid_image")]
+
+
+def test_a_prompt_puts_each_picture_where_it_names_it(build, sees):
+    first, second, third = map(data_url, PICTURES)
+    records = [{"image_1": first, "image_2": second, "reference_image": third, "answer": ANSWER}]
+    built = build(records, sees(), prompt="{image_2} or {image_1}, beside {reference_image}? Or {image_2}?")
+    assert bytes_of(built, built.rows[0]) == [PICTURES[n] for n in (1, 0, 2, 1)]
+    built = build([{"image": cell, "answer": ANSWER} for cell in (first, "")], sees(), prompt="{image}Describe this.")
+    assert built.losses == [(2, "invalid_image")]
+
+
+def test_in_a_binary_column_an_empty_value_is_a_bad_file_and_a_null_is_no_image(build, sees, tmp_path):
+    table = {"image": [PICTURES[0], b"", None], "question": [QUESTION] * 3, "answer": [ANSWER] * 3}
+    datasets.Dataset.from_dict(table).to_parquet(tmp_path / "a.parquet")
+    built = build(sources=[tmp_path / "a.parquet"], tokenizer=sees())
+    assert ([bytes_of(built, row) for row in built.rows], built.losses) == ([PICTURES[:1], []], [(2, "invalid_image")])
+
+
+def test_answers_with_span_masks_about_other_pictures_are_other_targets(build, sees, tmp_path):
+    spans = [{"begin_offset": 0, "end_offset": 2, "train": False}, {"begin_offset": 3, "end_offset": 5, "train": True}]
+    turns = [{"role": "user", "content": "<image>Hm?"}, {"role": "assistant", "content": ANSWER, "train_detail": spans}]
+    records = [
+        {"image": data_url(picture(number, (64, 64))), "messages": turns, "split": split}
+        for number, split in enumerate(["train", "validation"])
+    ]
+    built = build(records, sees())
+    assert (built.losses, built.summary.splits["val"].rows) == ([], 1)
+
+
+def test_refused_credentials_stop_the_build_and_leave_no_reject_in_the_cache(build, sees, tmp_path):
+    settings, read = {"sources": [folder_of(tmp_path, 3)], "tokenizer": sees(), "out": tmp_path / "out"}, remote.read
+
+    def refusing(url, *arguments):
+        if url.endswith("1.png"):
+            raise explain("s3://bucket/1.png", NoCredentialsError())
+        return read(url, *arguments)
+
+    with mock.patch.object(remote, "read", refusing), pytest.raises(SftError, match="No access"):
+        build(**settings)
+    assert len(build(**settings).rows) == 3
 
 
 def test_a_scan_that_processors_would_clip_to_white_is_rejected(build, sees, tmp_path):

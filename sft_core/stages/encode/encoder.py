@@ -161,7 +161,9 @@ class Encoder:
         return Encoded(Rows.concat(kept), owners, hashes)
 
     def _hashes_by_mask(self, rows: Rows, record: Record) -> list[list[int]]:
-        return [self.targets.hashes(text_by_mask(rows[row], self.engine.decoder), record) for row in range(len(rows))]
+        pictures = "".join(image.placeholder for image in record.images)  # Their tokens are the same for any picture.
+        texts = (text_by_mask(rows[row], self.engine.decoder) for row in range(len(rows)))
+        return [self.targets.hashes([pictures + first, *rest], record) for first, *rest in texts]
 
     def _draft(
         self, records: list[Record], notes: list[Notes], ledger: Ledger

@@ -125,6 +125,7 @@ class Ingest(RecordStage, ReadOptions, MapOptions):
         learnt = replace(
             self,
             class_labels=(*self.class_labels, *labels_that_are_classes(evidence)),
+            image_columns=(*self.image_columns, *media.columns_of_images(evidence)),
             images_come_first=media.never_marks_images(evidence),
             options_from_one=choices.count_from_one(evidence),
             reads_transcripts=2 * evidence.counts[rendered.TRANSCRIPTS] > max(totals.read, 2),

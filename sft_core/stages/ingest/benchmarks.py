@@ -10,6 +10,7 @@ from sft_core.data.images import MARK, Reference, placeholder_of
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Benchmark, Message, Record
 from sft_core.errors import RecordError, SftError
+from sft_core.images.decoding import BadImageError
 from sft_core.images.paths import FoundImage, ImageFolders, ImageRoot
 from sft_core.stages.ingest import Ingest
 from sft_core.stages.ingest.files.inputs import InputFile, Piece, find_files
@@ -72,7 +73,10 @@ def _placeholder(reference: Reference, folders: ImageFolders) -> str:
     if isinstance(reference, bytes):
         return placeholder_of(hash_image(reference))
     found = folders.find(reference)
-    return placeholder_of(hash_image(folders.read(found))) if isinstance(found, FoundImage) else ""
+    try:
+        return placeholder_of(hash_image(folders.read(found))) if isinstance(found, FoundImage) else ""
+    except BadImageError:
+        return ""
 
 
 def _files(source: Source) -> list[InputFile]:

@@ -47,7 +47,7 @@ class ImageBytes(str):
     data: bytes
 
     def __new__(cls, data: bytes) -> "ImageBytes":
-        described = super().__new__(cls, f"(an image of {len(data):,} bytes)")
+        described = super().__new__(cls, f"(an image of {len(data):,} bytes)" if data else "")
         described.data = data
         return described
 
@@ -230,7 +230,8 @@ def as_parsed(value: Any, other: Callable[[Any], Any] = str, depth: int = 0) -> 
     if hasattr(value, "tolist"):  # numpy's arrays and numbers.
         return as_parsed(value.tolist(), other, depth + 1)
     if isinstance(value, bytes):
-        return ImageBytes(value) if _IMAGE_SIGNATURE.match(value) else value.decode(errors="surrogateescape")
+        may_be_image = not value or _IMAGE_SIGNATURE.match(value)  # An empty file is a bad image, and an empty text.
+        return ImageBytes(value) if may_be_image else value.decode(errors="surrogateescape")
     return other(value)
 
 

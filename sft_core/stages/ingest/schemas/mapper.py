@@ -8,6 +8,7 @@ from typing import Any
 
 from sft_core.config.fields import ALIASES, FIELD_OF
 from sft_core.data.advice import Advice, as_yaml
+from sft_core.data.images import INVALID_IMAGE
 from sft_core.data.ledger import Ledger
 from sft_core.data.records import Parallel, Record
 from sft_core.errors import RecordError
@@ -121,10 +122,7 @@ class Mapper:
     def _image_keys(self, value: dict[str, Any], match: Match) -> Sequence[str]:
         """Without what they hold, the answer would be trained on a question that cannot be answered."""
         refusal, named = self._options.image_refusal, [match.keys["images"]] if "images" in match.keys else []
-        held = [key for key in match.media if media.holds_media(key, value)]
-        if not (held or refusal):
-            columns = filter(media.is_imagefolder_column, match.media)
-            held = [key for key in columns if media.names_image_file(value[key])]
+        held = self._media_keys(value, match)
         if match.name == "text" and refusal:
             return ()
         for key in held if match.name != "text" else ():
@@ -135,7 +133,25 @@ class Mapper:
             raise ShapeError("unsupported_content", f'"{given[0]}" names an image. {refusal}')
         if refusal:
             return ()
-        return keys or [key for key in match.media if plain_name(key) in ALIASES["images"] and not value[key]]
+        empty = [key for key in match.media if plain_name(key) in ALIASES["images"] and not media.is_filled(value[key])]
+        pictures = {*named, *empty, *(key for key in held if not media.is_video_or_sound(key, value))}
+        placeholders = self._matcher.prompt.in_order if self._matcher.prompt and match.prompt_keys else []
+        in_prompt = [key for name in placeholders if (key := match.prompt_keys[name]) in pictures]
+        if in_prompt and not any(media.is_filled(value[key]) for key in in_prompt):
+            raise RecordError(INVALID_IMAGE, f'the prompt shows "{in_prompt[0]}", which is empty. Fill it in.')
+        return in_prompt or keys or empty
+
+    def _media_keys(self, value: dict[str, Any], match: Match) -> list[str]:
+        """Those that hold an image, a video or a sound. Only a model that sees has any judged by its whole column."""
+        held = [key for key in match.media if media.holds_media(key, value)]
+        if self._options.image_refusal:
+            return held
+        filled = [key for key in match.media if media.is_filled(value[key])]
+        held = held or [k for k in filled if media.is_imagefolder_column(k) and media.names_image_file(value[k])]
+        held += [key for key in filled if key in self._options.image_columns and key not in held]
+        for key in filled:
+            media.note_column(key, key in held, self._ledger.evidence)
+        return held
 
     def _place_images(self, records: list[Record], fields: Fields, keys: Sequence[str]) -> None:
         given = media.references_in(fields.whole[key] for key in keys)

@@ -19,11 +19,14 @@ from sft_core.stages.ingest.values import ImageBytes, Unread, plain_name, struct
 
 TYPED_MARK = "<image>"
 _MARKED, _UNMARKED = "chats that mark their images", "chats that do not mark their images"
+_NAMES_IMAGE, _NAMES_OTHER = "names an image in ", "names no image in "
 _OTHER_FILES = (".mp4", ".avi", ".wav", ".mp3", ".flac")
 _PLACEHOLDER = re.compile("<(?:image|video|audio)>")
 _ON_OWN_LINES = re.compile(f"\\A(?:{TYPED_MARK}\n?)+|(?:\n?{TYPED_MARK})+\\Z")
 """LLaVA's data has a line break between the mark and the question, which a served chat lacks."""
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_LONGEST_PATH = 4095
+_IN_NO_PATH = re.compile("[\0-\x08\n\x0e-\x1f\ud800-\udfff]")
 _NUMBERED = re.compile(r"(?:image|img)[ _-]?(\d+)")
 _BYTES_KEYS, _PATH_KEYS = (
     ("bytes", "data", "base64"),
@@ -39,13 +42,13 @@ def holds_media(key: str, value: dict[str, Any]) -> bool:
     """A field of a known name does. Any other must hold such a file, and be called so or have a placeholder."""
     item = value[key].example if isinstance(value[key], Unread) else value[key]
     if plain_name(key) in (*ALIASES["images"], *ALIASES["media"]):
-        return bool(item) and not isinstance(item, bool) and item != "[]"
-    first = _first(item)
-    is_file = isinstance(first, str) and (
-        first[-5:].lower().endswith((*IMAGE_FILES, *_OTHER_FILES)) or first.startswith("data:image/")
-    )
-    is_image = isinstance(first, ImageBytes)
-    return (is_file or is_image) and (may_be_called(key, "images", "media") or has_placeholder(value))
+        return is_filled(item) and not isinstance(item, bool)
+    is_file = names_image_file(item) or _name_of(item).endswith(_OTHER_FILES) or isinstance(_first(item), ImageBytes)
+    return is_file and (may_be_called(key, "images", "media") or has_placeholder(value))
+
+
+def is_filled(cell: Any) -> bool:
+    return isinstance(cell, ImageBytes) or (bool(cell) and cell != "[]")
 
 
 def is_imagefolder_column(key: str) -> bool:
@@ -54,13 +57,23 @@ def is_imagefolder_column(key: str) -> bool:
 
 
 def names_image_file(item: Any) -> bool:
-    first = _first(item)
-    return isinstance(first, str) and first.lower().endswith(IMAGE_FILES)
+    name = _name_of(item)
+    return name.endswith(IMAGE_FILES) or name.startswith("data:image/")
 
 
 def is_video_or_sound(key: str, value: dict[str, Any]) -> bool:
-    first = _first(value[key])
-    return plain_name(key) in ALIASES["media"] or (isinstance(first, str) and first.lower().endswith(_OTHER_FILES))
+    return plain_name(key) in ALIASES["media"] or _name_of(value[key]).endswith(_OTHER_FILES)
+
+
+def note_column(key: str, holds_image: bool, evidence: Evidence) -> None:
+    evidence.counts[(_NAMES_IMAGE if holds_image else _NAMES_OTHER) + key] += 1
+
+
+def columns_of_images(evidence: Evidence) -> list[str]:
+    """Those in which most values name an image. Their other values then do too, whatever they are called."""
+    counts = evidence.counts
+    mixed = [name.removeprefix(_NAMES_OTHER) for name in sorted(counts) if name.startswith(_NAMES_OTHER)]
+    return [key for key in mixed if counts[_NAMES_IMAGE + key] >= counts[_NAMES_OTHER + key]]
 
 
 def has_placeholder(value: dict[str, Any]) -> bool:
@@ -72,6 +85,13 @@ def _first(item: Any) -> Any:
     return first.get("bytes") or first.get("path") if isinstance(first, dict) else first
 
 
+def _name_of(item: Any) -> str:
+    """The first file that a cell names, in lower case, and without the query of a URL."""
+    first = _first(item)
+    name = first[:_LONGEST_PATH].strip().lower() if isinstance(first, str) else ""
+    return name.partition("?")[0] if "://" in name else name
+
+
 def image_keys(keys: list[str]) -> list[str]:
     """Of those that hold images: the best known, since a URL beside it names the same image. And any numbered ones."""
     known = [key for name in ALIASES["images"] for key in keys if plain_name(key) == name]
@@ -81,9 +101,9 @@ def image_keys(keys: list[str]) -> list[str]:
 
 def references_in(cells: Iterable[Any]) -> list[Reference]:
     """A cell has one image or a list of them."""
-    found = []
-    for cell in map(structure_in, cells):
-        found += [reference_of(item) for item in (cell if isinstance(cell, list) else [cell] if cell else [])]
+    found: list[Reference | None] = []
+    for cell in filter(is_filled, map(structure_in, cells)):
+        found += map(reference_of, cell if isinstance(cell, list) else [cell])
     if None in found:
         raise RecordError(INVALID_IMAGE, "one of its images is null. Give a path, a data URL or the bytes.")
     return [reference for reference in found if reference is not None]
@@ -102,7 +122,8 @@ def reference_of(value: Any) -> Reference | None:
         raise RecordError(INVALID_IMAGE, f"an image is given as {type(value).__name__}. Give its path, or its bytes.")
     if prefix := _DATA_URL.match(value):
         return _bytes_of(value[prefix.end() :])
-    return value if type(value) is str and value.isprintable() and len(value) < 4096 else _bytes_of(value)
+    is_path = type(value) is str and len(value) <= _LONGEST_PATH and not _IN_NO_PATH.search(value.strip())
+    return value if is_path else _bytes_of(value)
 
 
 def _bytes_of(text: str) -> bytes:
@@ -123,6 +144,14 @@ def place_images(record: Record, given: list[Reference], come_first: bool, evide
             _mark_typed(message)
     marks = sum(message.references.count(None) for message in turns)
     questions = [message for message in turns if message.role == "user"]
+    if given and not marks and (in_parts := [own for message in turns for own in message.references]):
+        if in_parts != given:
+            raise RecordError(
+                INVALID_IMAGE,
+                f"it has images in its messages, and others with no mark in a column. Write {TYPED_MARK} where each of "
+                "those goes, or if they are the same pictures, list the column in ignore.",
+            )
+        given = []
     if given and not marks and questions and 1 in (len(given), len(questions)):
         evidence.counts[_UNMARKED] += 1
         if come_first:

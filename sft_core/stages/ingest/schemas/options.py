@@ -23,6 +23,8 @@ class MapOptions:
     """Why the tokenizer takes no images, if it does not."""
     images_come_first: bool = False
     """Learnt from the source: whether none of its chats marks where its images go."""
+    image_columns: tuple[str, ...] = ()
+    """Learnt from the source: the columns of images in which some values do not look like one."""
     class_labels: tuple[str, ...] = ()
     """Learnt from the source: the columns that are named like a verdict, and are none."""
     reads_transcripts: bool = False
