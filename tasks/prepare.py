@@ -10,6 +10,7 @@ from sft_core.config.functions import name_of
 from sft_core.config.recipe import Recipe, complete_sources
 from sft_core.errors import SftError
 from sft_core.pipeline import publish as publishing
+from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.inputs import Inputs
 from sft_core.pipeline.plan import Plan, make_plan
 from sft_core.pipeline.publish import Draft, Summary
@@ -34,8 +35,8 @@ def check(recipe: Recipe) -> None:
     check_reachable(recipe)
 
 
-def _plan(listed: Inputs) -> Plan:
-    planned = make_plan(listed)
+def _plan(listed: Inputs, executor: Executor) -> Plan:
+    planned = make_plan(listed, executor)
     get_run_logger().info("%d input files, and %d tasks to encode them.", len(planned.files), len(planned.workloads))
     return planned
 

@@ -45,8 +45,8 @@ _MEASURES = pa.schema(
     }
 )
 """They follow from a row's optional columns, and are 0 without those."""
-DRIVER_KEYS = pa.unify_schemas([KEYS, _MEASURES])
-"""All that the driver knows of a row."""
+FRAME_KEYS = pa.unify_schemas([KEYS, _MEASURES])
+"""All that the frame stages know of a row."""
 _IMAGE = pa.struct(
     {"hash": pa.string(), "position": pa.int32(), "file": pa.string(), "offset": pa.int64(), "size": pa.int64()}
 )
@@ -93,7 +93,7 @@ def row_table(examples: Examples, records: list[Record], targets: Targets, seams
     return _with_further_columns(table, records, is_first) if records else table
 
 
-def driver_keys(table: pa.Table) -> pa.Table:
+def frame_keys(table: pa.Table) -> pa.Table:
     """Those of a table of rows."""
     examples, found = examples_of(table), {}
     if examples.are_pairs:

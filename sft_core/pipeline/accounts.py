@@ -64,7 +64,7 @@ def _check_new_files(selection: Selection, all_faults: Tally, known: set[str], l
     for kind in all_faults.counts:
         lost[kind.file] += all_faults.shares[kind]
     judged = (file for file in lost if file not in known and read[file] >= _FEWEST_TO_JUDGE)
-    if bad := next((file for file in judged if lost[file] > limit * read[file]), None):
+    if bad := next((file for file in judged if round(lost[file], 6) > limit * read[file]), None):
         raise _too_many(all_faults.where(lambda kind: kind.file == bad), read[bad], f"the new file {bad}", limit)
 
 

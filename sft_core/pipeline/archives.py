@@ -120,7 +120,7 @@ def _hashes_of_kept(part: Part, partitions: list[EncodedPartition]) -> list[list
     store, kept, found = Store(part.scratch.out), part.records()["id"].to_numpy(), []
     for partition, keys in zip(partitions, keys_by_partition(part, partitions), strict=True):
         images, rows = read_images(store, partition.entry), np.flatnonzero(np.isin(keys["id"].to_numpy(), kept))
-        found.append(list(as_keys(images.take(rows).values[:, HASH])) if images else [])
+        found.append(list(dict.fromkeys(as_keys(images.take(rows).values[:, HASH]))) if images else [])
     return found
 
 

@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 
 from sft_core.data.ledger import Ledger, Loss
 from sft_core.data.records import Record
-from sft_core.data.schema import DRIVER_KEYS, LOSSES, driver_keys
+from sft_core.data.schema import FRAME_KEYS, LOSSES, frame_keys
 from sft_core.data.words import Words
 from sft_core.pipeline.image_cache import SourceWriter, write_stamps
 from sft_core.stages.base import KeepWords, RecordStage, RestartPartitionError
@@ -201,7 +201,7 @@ def up_to_words(stages: list[RecordStage]) -> list[RecordStage]:
 def _write_rows(
     partition: Partition, keep_words: KeepBatch | None, store: Store, key: str, warnings: list[str]
 ) -> PartitionRun:
-    writer, batches, keys, losses = BlobWriter(store, key), [], [DRIVER_KEYS.empty_table()], []
+    writer, batches, keys, losses = BlobWriter(store, key), [], [FRAME_KEYS.empty_table()], []
 
     def keep_losses(found: list[Loss]) -> None:
         if found:
@@ -213,7 +213,7 @@ def _write_rows(
     for table in run:
         if len(table):
             batches.append(writer.add_batch(table))
-            keys.append(driver_keys(table))
+            keys.append(frame_keys(table))
     keep_losses(run.take_losses())
     partition.piece.file.check_unchanged()
     ledger = run.ledger()

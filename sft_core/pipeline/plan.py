@@ -55,13 +55,13 @@ class Plan:
         return sum(p.piece.size * p.piece.cost for planned in self.files for p in planned.partitions) <= most
 
 
-def make_plan(inputs: Inputs) -> Plan:
+def make_plan(inputs: Inputs, executor: Executor) -> Plan:
     setup, sources, files = inputs.setup, [], list[PlannedFile]()
     needs_words = any(stage.needs_words for stage in setup.frame_stages)
     for number, source in enumerate(setup.sources):
         own = [cut for cut in inputs.files if cut.source == number]
         sources.append(source.prepared([piece for cut in own for piece in _in_one_go(cut)]))
-        files += _plan_source(own, sources[-1].stages, needs_words)
+        files += _plan_source(own, sources[-1].stages, needs_words, executor)
     pending = _not_cached(setup.store, [partition for file in files for partition in file.partitions], inputs.rebuild)
     progress.report(progress.Event("encode", total=sum(partition.piece.size for partition in pending)))
     return Plan(replace(inputs, setup=replace(setup, sources=sources)), files, list(bundle(setup.store, pending)))
@@ -72,9 +72,11 @@ def _in_one_go(cut: CutFile) -> list[Piece]:
     return cut.pieces if cut.pieces[0].transformed else [Piece(cut.file, 0, cut.file.size)]
 
 
-def _plan_source(files: list[CutFile], stages: list[RecordStage], needs_words: bool) -> Iterator[PlannedFile]:
+def _plan_source(
+    files: list[CutFile], stages: list[RecordStage], needs_words: bool, executor: Executor
+) -> Iterator[PlannedFile]:
     rows_key, words_key = cache_key(stages), cache_key(up_to_words(stages)) if needs_words else None
-    for cut, from_users_stages in zip(files, _outputs_of_users_stages(files, stages), strict=True):
+    for cut, from_users_stages in zip(files, _outputs_of_users_stages(files, stages, executor), strict=True):
         # The names are in the key because an extension can settle the format, and warnings quote them.
         names, partitions = (cut.file.name, cut.file.partner and cut.file.partner.name, cut.file.pin), []
         for piece in cut.pieces:
@@ -86,10 +88,10 @@ def _plan_source(files: list[CutFile], stages: list[RecordStage], needs_words: b
         yield PlannedFile(cut.source, cut.file, cut.fingerprint, partitions)
 
 
-def _outputs_of_users_stages(files: list[CutFile], stages: list[RecordStage]) -> list[str]:
+def _outputs_of_users_stages(files: list[CutFile], stages: list[RecordStage], executor: Executor) -> list[str]:
     """A stage from outside the package may read anything. So it runs in every build, and its output is in the keys."""
     last = max((n for n, stage in enumerate(stages, 1) if not stage.__module__.startswith("sft_core.")), default=0)
-    return Executor().map(partial(hash_of_output, stages[:last]), map(_in_one_go, files)) if last else [""] * len(files)
+    return executor.map(partial(hash_of_output, stages[:last]), map(_in_one_go, files)) if last else [""] * len(files)
 
 
 def _not_cached(store: Store, partitions: list[Partition], rebuild: bool) -> list[Partition]:

@@ -85,7 +85,7 @@ def selecting(inputs: Inputs, executor: Executor = _LOCAL) -> Iterator[tuple[Pla
     with transforming(inputs, partial(over_files, "transform", transform_partitions)) as transformed:
         pending: Inputs | None = transformed
         while pending:  # Again only if the evidence of a whole source changes how it is read.
-            plan = executor.run("plan", make_plan, pending)
+            plan = executor.run("plan", make_plan, pending, executor)
             with workers.skipped_if(plan.is_small):
                 over_files("encode", encode_partitions, plan.workloads)
             partitions, pending = executor.run("review", review, pending, plan)

@@ -19,7 +19,7 @@ from sft_core.pipeline.encoded import EncodedPartition
 from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.plan import IO_THREADS, Plan
 from sft_core.stages.frames import Build, CachedWords, FrameStage, Origins, Part, Records, sizes_of
-from sft_core.store.cache import key_of_file, read_images, read_table
+from sft_core.store.cache import key_of_file, read_images, read_table, remove_keys
 from sft_core.store.manifest import TimedStage
 from sft_core.store.storage import Store
 from sft_core.store.tables import Scratch, map_inline
@@ -27,6 +27,8 @@ from sft_core.store.tables import Scratch, map_inline
 T = TypeVar("T")
 DRIVER_RECORDS = 200_000
 """Up to so many, the driver holds the keys and works on them itself, which is quicker than storing any table."""
+DRIVER_TOKEN_BYTES = 256 << 20
+"""A further limit where words are compared, since the tables then hold those of all records that are alike."""
 PART_RECORDS = 100_000
 _PART_BYTES = 16 << 20
 """Of tokens. With long records, this keeps the work on their words spread over the workers."""
@@ -56,24 +58,21 @@ class Selection:
 def scratch_for(plan: Plan, partitions: list[EncodedPartition], executor: Executor) -> Iterator[Scratch]:
     """Give the frame stages a place for their tables. What a killed build leaves there, `sft gc` removes."""
     store = plan.setup.store
-    if sum(partition.size for partition in partitions) <= DRIVER_RECORDS:
+    has_words = any(stage.needs_words for stage in plan.setup.frame_stages)
+    has_many_words = has_words and sum(map(_token_bytes, partitions)) > DRIVER_TOKEN_BYTES
+    if sum(partition.size for partition in partitions) <= DRIVER_RECORDS and not has_many_words:
         yield Scratch(store.root, None)
         return
     key = uuid.uuid4().hex
-
-    def files() -> list[str]:
-        return [name for name in store.list("cache") if key_of_file(name) == key]
-
     try:
         yield Scratch(store.root, key)
-        names = files()
-        batches = [names[first : first + _REMOVALS_PER_TASK] for first in range(0, len(names), _REMOVALS_PER_TASK)]
-        with contextlib.suppress(SftError):
-            executor.map(store.remove, batches)
-    except Exception:
-        with contextlib.suppress(SftError):  # In the driver, since the workers may be what failed.
-            store.remove(files())
+    except BaseException:
+        remove_keys(store, {key})  # In the driver, since the workers may be what failed.
         raise
+    with contextlib.suppress(SftError):
+        names = [name for name in store.list("cache") if key_of_file(name) == key]
+        batches = [names[first : first + _REMOVALS_PER_TASK] for first in range(0, len(names), _REMOVALS_PER_TASK)]
+        executor.map(store.remove, batches)
 
 
 def read_keys(plan: Plan, partitions: list[EncodedPartition], scratch: Scratch, executor: Executor) -> Selection:
@@ -120,12 +119,16 @@ def _in_parts(partitions: list[EncodedPartition]) -> Iterator[list[EncodedPartit
     for partition in partitions:
         own.append(partition)
         records += partition.size
-        size += sum(batch.tokens.unpacked_size for batch in partition.entry.batches)
+        size += _token_bytes(partition)
         if records >= PART_RECORDS or size >= _PART_BYTES:
             yield own
             own, records, size = [], 0, 0
     if own:
         yield own
+
+
+def _token_bytes(partition: EncodedPartition) -> int:
+    return sum(batch.tokens.unpacked_size for batch in partition.entry.batches)
 
 
 def _read_part(scratch: Scratch, partitions: list[EncodedPartition]) -> tuple[Part, int]:

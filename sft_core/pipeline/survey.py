@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from sft_core.data.ledger import Ledger
-from sft_core.data.schema import driver_keys, examples_of
+from sft_core.data.schema import examples_of, frame_keys
 from sft_core.pipeline.partition import PartitionRun
 from sft_core.pipeline.setup import SourceSetup
 from sft_core.stages.base import RecordStage
@@ -31,7 +31,7 @@ def survey(source: SourceSetup, most_records: int, kinds: tuple[type[RecordStage
         run = PartitionRun(stages, Piece(file, 0, file.size, _BATCH_RECORDS))
         for batch in run:
             if isinstance(batch, pa.Table):
-                keys = driver_keys(batch)
+                keys = frame_keys(batch)
                 lengths += map(max, keys["length"].to_pylist(), keys["rejected_length"].to_pylist())
                 images += len(examples_of(batch).images.values)
             if totals.read + run.records_read >= most_records or images >= _MOST_IMAGES:

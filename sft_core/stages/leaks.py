@@ -119,7 +119,7 @@ def _without_matches(
 
 def _decided(records: pl.DataFrame, moved: pl.DataFrame, matches: pl.DataFrame, spent: pl.DataFrame) -> pl.DataFrame:
     records = records.with_columns(val=pl.col("val") & ~among("id", moved["id"]))
-    detail = pl.lit("a record that is pinned to val has the same prompt, document or group.")
+    detail = pl.lit("a record that is pinned to val has the same prompt, image, document or group.")
     records = reject(records, among("id", matches["id"]), "matches_validation", detail)
     detail = pl.lit("training has each of its answers, after the same text.")
     return reject(records, among("id", spent["id"]), "duplicate", detail)

@@ -65,7 +65,7 @@ class CacheEntry(PartitionEntry):
     """Without its losses, which can be many."""
     batches: list[CachedBatch]
     keys: Blob
-    """The key columns of all batches, so that the driver reads nothing else of them."""
+    """The key columns of all batches, so that the frame stages read nothing else of them."""
     losses: list[Blob]
     """Each is of later records than the one before."""
     stages: list[TimedStage]

@@ -1,7 +1,7 @@
 """Leases tell `sft gc` what is in use, and keep builds from starting while it runs.
 
 Each side writes its own lease first and looks for the other's second, so at least one of them sees the other.
-Builds do not exclude each other: they write only files that are named by their content. A holder that is paused loses
+Builds do not exclude each other: their files are named by their content, or at random. A holder that is paused loses
 its lease, so no lease is what keeps the latest version whole: `versions` does that.
 """
 

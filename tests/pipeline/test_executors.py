@@ -100,6 +100,22 @@ def test_a_damaged_table_starts_the_build_over(build, tmp_path, monkeypatch):
     assert not tables_in(tmp_path / "out")
 
 
+def test_an_interrupted_build_of_few_long_records_stores_tables_and_leaves_none(build, tmp_path, monkeypatch):
+    seen = []
+
+    def interrupt(*_):
+        seen.extend(tables_in(tmp_path / "out"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sft_core.pipeline.selection.DRIVER_TOKEN_BYTES", 1000)
+    monkeypatch.setattr("sft_core.store.tables.SMALLEST_FILE", 0)
+    monkeypatch.setattr(prepare, "draft_version", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        build([chat(f"{n}?", "Yes. " * 99) for n in range(9)], out=tmp_path / "out", near_dedup=0.8)
+    assert seen
+    assert not tables_in(tmp_path / "out")
+
+
 def test_a_refused_build_leaves_no_tables(build, tmp_path):
     records = [*(chat(f"{n}?", "Yes.") for n in range(99)), "{broken"]
     with spread(part_records=50, bucket_rows=40), pytest.raises(SftError, match="invalid_json"):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core import Recipe, SftError
+from sft_core.pipeline.executor import Executor
 from sft_core.pipeline.inputs import Start, list_inputs
 from sft_core.pipeline.partition import Workload
 from sft_core.pipeline.plan import make_plan
@@ -87,7 +88,7 @@ def test_encoding_starts_before_a_file_is_read_and_damage_at_its_end_still_stops
     path.write_text(path.read_text()[:-5])
     recipe = Recipe(sources=[path], out=tmp_path / "out", tokenizer=BYTES, template="plain")
     store = Store(recipe.out)
-    partitions = make_plan(list_inputs(recipe, store, Start.now(store))).files[0].partitions
+    partitions = make_plan(list_inputs(recipe, store, Start.now(store)), Executor()).files[0].partitions
     workloads = [Workload(store.root, [partition]) for partition in partitions]
 
     def start(partition):

@@ -7,7 +7,7 @@ order. No other record can affect them.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -48,6 +48,15 @@ def words_of(part: Part, ids: pl.Series) -> Iterator[Words]:
     return (words.bound_to_images() for words in part.words(ids))
 
 
+def band_keys(part: Part, ids: pl.Series, sketch: Callable[[Words], Keys]) -> pl.DataFrame:
+    """The `id` and `key` of each band of these records."""
+    found = [pl.DataFrame(schema={"id": pl.Int64, "key": pl.UInt64})]
+    for words in words_of(part, ids):
+        keys = sketch(words)
+        found.append(pl.DataFrame({"id": np.tile(words.ids, len(keys)), "key": keys.ravel()}))
+    return pl.concat(found, rechunk=True).filter(pl.col("key") != 0)
+
+
 def shared_buckets(keys: Keys) -> tuple[Int64, Int64]:
     """The places of the records that share a key with any other, and their buckets: [records, bands], or -1.
 
@@ -85,12 +94,8 @@ def _sample(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _band_keys(boilerplate: Hashes, threshold: float, part: Part) -> pl.DataFrame:
-    """A row for each band of each record. Equal keys of different bands only bring more records to one task."""
-    found = [pl.DataFrame(schema={"id": pl.Int64, "key": pl.UInt64})]
-    for words in words_of(part, part.records()["id"]):
-        keys = copy_sketch(words, boilerplate, threshold)
-        found.append(pl.DataFrame({"id": np.tile(words.ids, len(keys)), "key": keys.ravel()}))
-    return pl.concat(found, rechunk=True).filter(pl.col("key") != 0)
+    """Equal keys of different bands only bring more records to one task."""
+    return band_keys(part, part.records()["id"], lambda words: copy_sketch(words, boilerplate, threshold))
 
 
 def _links(bands: pl.DataFrame) -> pl.DataFrame:

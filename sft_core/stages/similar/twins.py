@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from sft_core.data.rows import Int64, offsets_of
 from sft_core.data.words import Hashes, Words
 from sft_core.stages.frames import Part, Records
-from sft_core.stages.similar.index import shared_buckets, words_of
+from sft_core.stages.similar.index import band_keys, shared_buckets, words_of
 from sft_core.stages.similar.shingles import Keys, is_in, twin_shingles, twin_sketch
 from sft_core.store.tables import Table
 
@@ -44,11 +44,7 @@ def find_candidates(records: Records, threshold: float) -> tuple[pl.DataFrame, T
 
 
 def _keys_of_validation(threshold: float, part: Part) -> pl.DataFrame:
-    found = [pl.DataFrame(schema={"id": pl.Int64, "key": pl.UInt64})]
-    for words in words_of(part, part.records().filter("val")["id"]):
-        keys = twin_sketch(words, threshold)
-        found.append(pl.DataFrame({"id": np.tile(words.ids, len(keys)), "key": keys.ravel()}))
-    return pl.concat(found).filter(pl.col("key") != 0)
+    return band_keys(part, part.records().filter("val")["id"], lambda words: twin_sketch(words, threshold))
 
 
 def _of_training(threshold: float, part: Part, validation: pl.DataFrame) -> pl.DataFrame:
