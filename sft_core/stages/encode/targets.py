@@ -46,10 +46,12 @@ class TargetFinder:
 
     def sizes(self, rows: Rows) -> pa.Array:
         is_trained = rows.tokens >= 0
-        ends_run = is_trained[:-1] != is_trained[1:]
+        is_edge = np.zeros(len(is_trained) + 1, bool)  # Whether a target may start or end before each token.
+        is_edge[1:-1] = is_trained[:-1] != is_trained[1:]
         if self._token:
-            ends_run |= np.isin(rows.tokens[:-1], self._ids)
-        edges = np.union1d(np.flatnonzero(ends_run) + 1, rows.offsets)
+            is_edge[1:] |= np.isin(rows.tokens, self._ids)
+        is_edge[rows.offsets] = True
+        edges = np.flatnonzero(is_edge)
         chosen = is_trained[edges[:-1]]
         first_targets = np.searchsorted(edges[:-1][chosen], rows.offsets)
         return pa.LargeListArray.from_arrays(first_targets, np.diff(edges)[chosen].astype(np.int32))
