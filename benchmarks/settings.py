@@ -80,11 +80,10 @@ def run_datatrove(folder: Path, megabytes: int) -> Iterator[str]:
         source.mkdir()
         for core in range(cores):
             write_jsonl(source / f"{core}.jsonl", islice(records, core, None, cores))
-        without, ours = (direct(source, folder, *options) for options in ([], ["--near-dedup", "0.8"]))
+        ours = direct(source, folder, "--near-dedup", "0.8")
         peer = measure(python, ROOT / "benchmarks/peer_datatrove.py", source, Path(scratch, "out"))
         theirs = sum(len(path.read_bytes().splitlines()) for path in Path(scratch, "out/kept").iterdir())
-    added, removed = ours.seconds - without.seconds, len(records) - json.loads(ours.output)["records"]["kept"]
+    removed = len(records) - json.loads(ours.output)["records"]["kept"]
     yield f"near-duplicates in {megabytes:,} MB, of which a hundredth are planted"
     yield f"  datatrove     {peer}, and removes {len(records) - theirs:,}"
     yield f"  sft prepare   {ours}, and removes {removed:,}: {peer.seconds / ours.seconds:.1f} times as fast in all"
-    yield f"  of that, {added:.1f} s are for near_dedup: {peer.seconds / added:.0f} times as fast"
