@@ -12,8 +12,9 @@ from typer import Option
 
 from sft_core.cli.options import Dask, Direct, Inputs, Json, Overwrite, RecipeFile
 from sft_core.cli.settings import Given, takes_settings
-from sft_core.config.recipe import Recipe, recipe_schema
+from sft_core.config.recipe import Recipe
 from sft_core.config.recipe_file import read_recipe_file
+from sft_core.config.schema import recipe_schema
 from sft_core.config.settings import validate
 from sft_core.errors import SftError
 

@@ -389,16 +389,3 @@ def with_names(sources: list[Source]) -> list[Source]:
 def _name_from(path: str) -> str:
     steps = [step for step in path.split("/") if step.strip(".") and not re.search(r"[*?]", step)]
     return re.sub(r"(?<=.)\.[A-Za-z]+(\.(gz|zstd?))?$", "", steps[-1]) if steps else path
-
-
-def recipe_schema() -> dict[str, Any]:
-    """The JSON Schema of a recipe file. It allows the short forms that the models expand before they validate."""
-    schema = Recipe.model_json_schema()
-    definitions = schema["$defs"]
-    definitions["Source"] = {"anyOf": [{"type": "string", "description": "A path."}, definitions["Source"]]}
-    for name in ("lora_targets", "report_to"):
-        listed = definitions["Training"]["properties"][name]
-        definitions["Training"]["properties"][name] = {"anyOf": [{"type": "string"}, listed]}
-    for part in (schema, definitions["Training"]):  # Options on the command line may give these.
-        del part["required"]
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

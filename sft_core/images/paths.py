@@ -62,9 +62,10 @@ class ImageFolders:
     def _find(self, path: str) -> FoundImage:
         if "://" in path and path.partition("://")[0] not in ("file", "s3", "hf"):
             raise BadImageError("is a URL, and none is ever fetched", "Download it, and give its path.")
-        if any("\0" in spelled for spelled in _spellings(path)):
+        spellings = _spellings(path)
+        if any("\0" in spelled for spelled in spellings):
             raise BadImageError("is no path")
-        tried = [(_resolved(start, spelled), root) for spelled in _spellings(path) for start, root in self.starts]
+        tried = [(_resolved(start, spelled), root) for spelled in spellings for start, root in self.starts]
         outside = [(url, root) for url, root in tried if not f"{url}/".startswith(f"{root.rstrip('/')}/")]
         for url, root in tried:
             if (url, root) not in outside and (found := self._file_at(url)):
